@@ -1,0 +1,67 @@
+"""The parts that blocks and networks are made of."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "relu": nn.ReLU,
+    "relu6": nn.ReLU6,
+    "silu": nn.SiLU,
+    "gelu": nn.GELU,
+    "hardswish": nn.Hardswish,
+    "hardsigmoid": nn.Hardsigmoid,
+    "sigmoid": nn.Sigmoid,
+    "tanh": nn.Tanh,
+}
+
+
+class Block(nn.Module):
+    """Stands in for a whole pointwise unit. Its own 1×1 convolutions are never swapped again."""
+
+    def undecayed(self) -> list[Tensor]:
+        """The convolution weights that weight decay must leave alone."""
+        return []
+
+
+class ConvUnit(nn.Module):
+    """A convolution, its BatchNorm and its activation. Without BatchNorm, the convolution has a bias."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        kernel: int = 1,
+        stride: int | Sequence[int] = 1,
+        groups: int = 1,
+        act: str | None = None,
+        eps: float | None = 1e-5,
+    ) -> None:
+        super().__init__()
+        steps = (stride, stride) if isinstance(stride, int) else (stride[0], stride[1])
+        self.conv = nn.Conv2d(inputs, outputs, kernel, steps, kernel // 2, groups=groups, bias=eps is None)
+        self.norm = nn.Identity() if eps is None else nn.BatchNorm2d(outputs, eps)
+        self.act = ACTIVATIONS[act]() if act else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.act(self.norm(self.conv(x)))
+
+
+class ChannelMap(nn.Module):
+    """Output channel i is input channel `index[i]`."""
+
+    index: Tensor
+
+    def __init__(self, index: Sequence[int]) -> None:
+        super().__init__()
+        self.register_buffer("index", torch.tensor(index), persistent=False)  # the model's card records it
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.index_select(1, self.index)
+
+
+def shuffle(x: Tensor, groups: int) -> Tensor:
+    """ShuffleNet's channel shuffle, spelt with reshapes because ONNX has no operator for it."""
+    batch, _, height, width = x.size()
+    return x.view(batch, groups, -1, height, width).transpose(1, 2).reshape(batch, -1, height, width)

@@ -1,0 +1,21 @@
+"""Progress and remarks. They go to standard error, so that standard output holds only results."""
+
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import track
+
+T = TypeVar("T")
+
+stderr = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+
+def say(message: str) -> None:
+    stderr.print(message, soft_wrap=True)
+
+
+def progress(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
+    """Iterate under a bar that leaves nothing behind, and shows only on a terminal."""
+    yield from track(items, escape(description), total, console=stderr, transient=True, disable=not stderr.is_terminal)

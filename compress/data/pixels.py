@@ -1,0 +1,92 @@
+"""From images to network inputs. Images are decoded once, onto canvases that training and scoring both cut from."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import platformdirs
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from compress.card import Preprocess, Size
+from compress.console import progress
+from compress.data.images import read_image
+
+MEMORY_BYTES = 1 << 30  # larger sets are decoded into a temporary file, which the system pages in as needed
+
+
+def canvas_size(preprocess: Preprocess) -> Size:
+    height, width = preprocess.size
+    return int(height / preprocess.crop), int(width / preprocess.crop)
+
+
+def letterbox_scale(size: Size, canvas: Size) -> float:
+    return min(canvas[0] / size[0], canvas[1] / size[1])
+
+
+def _fit(image: Image.Image, preprocess: Preprocess) -> Image.Image:
+    height, width = canvas_size(preprocess)
+    method = Image.Resampling[preprocess.interpolation.upper()]
+    if preprocess.fit == "crop":
+        return ImageOps.fit(image, (width, height), method)
+    scale = letterbox_scale((image.height, image.width), (height, width))
+    canvas = Image.new("RGB", (width, height))  # black, with the image at the top left
+    canvas.paste(image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale))), method))
+    return canvas
+
+
+def _allocate(shape: tuple[int, ...]) -> np.ndarray:
+    if np.prod(shape) <= MEMORY_BYTES:
+        return np.empty(shape, np.uint8)
+    # Not the system's temporary folder, which is often held in memory.
+    with tempfile.TemporaryFile(dir=platformdirs.user_cache_path("compress", ensure_exists=True)) as file:
+        for _ in range(shape[0]):  # a full disk is an OSError here, but a bus error when writing to a sparse map
+            file.write(bytes(int(np.prod(shape[1:]))))
+        file.flush()
+        return np.memmap(file, np.uint8, "r+", shape=shape)
+
+
+@dataclass(frozen=True)
+class Pixels:
+    canvases: np.ndarray  # N × H × W × 3 bytes
+    sizes: np.ndarray  # N × 2: the height and width of each original
+    preprocess: Preprocess
+
+    @classmethod
+    def decode(cls, sources: Sequence[Path | np.ndarray], preprocess: Preprocess) -> "Pixels":
+        canvases = _allocate((len(sources), *canvas_size(preprocess), 3))
+        sizes = np.empty((len(sources), 2), np.int64)
+
+        def read(chunk: range) -> None:
+            for index in chunk:
+                image = read_image(sources[index])
+                canvases[index], sizes[index] = np.asarray(_fit(image, preprocess)), (image.height, image.width)
+
+        chunks = [range(len(sources))[start : start + 64] for start in range(0, len(sources), 64)]
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            list(progress(pool.map(read, chunks), "Reading images", len(chunks)))
+        return cls(canvases, sizes, preprocess)
+
+    def __len__(self) -> int:
+        return len(self.canvases)
+
+    def take(self, indices: Tensor, device: torch.device | str = "cpu") -> Tensor:
+        """Whole canvases, as N × 3 × H × W floats from 0 to 255."""
+        return torch.from_numpy(self.canvases[indices.numpy()]).to(device).permute(0, 3, 1, 2).float()
+
+    def normalise(self, images: Tensor) -> Tensor:
+        mean, std = (images.new_tensor(x).view(3, 1, 1) * 255 for x in (self.preprocess.mean, self.preprocess.std))
+        return (images - mean).div_(std)
+
+    def inputs(self, indices: Tensor) -> Tensor:
+        """What the network sees of these images when it is scored or deployed."""
+        height, width = self.preprocess.size
+        top, left = (self.canvases.shape[1] - height) // 2, (self.canvases.shape[2] - width) // 2
+        return self.normalise(self.take(indices)[:, :, top : top + height, left : left + width])
+
+    def batches(self, size: int) -> Iterator[Tensor]:
+        return (self.inputs(indices) for indices in torch.arange(len(self)).split(size))

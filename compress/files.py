@@ -1,0 +1,88 @@
+"""Writing outputs whole or not at all, and reading the files that users bring."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from compress.errors import UserError, first_line, suggestion
+
+M = TypeVar("M", bound=BaseModel)
+MAX_TEXT_BYTES = 1 << 30  # COCO's train2017 annotations take 0.44 GiB
+
+
+def check_free(path: Path) -> None:
+    """Refuse a path that holds anything. Commands call this before the work whose result goes there."""
+    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        raise UserError(f"{path} already exists. Choose another --out, or remove it first.")
+
+
+def unused(path: Path) -> Path:
+    """`path`, or the first of path-2, path-3... that does not exist."""
+    candidate, number = path, 1
+    while candidate.exists():
+        number += 1
+        candidate = path.with_stem(f"{path.stem}-{number}")
+    return candidate
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yield a scratch path, which is renamed to `path` once the block has written a file or folder there."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=f".{path.name}.", dir=path.parent))
+    try:
+        yield scratch / path.name
+        if path.is_dir():
+            path.rmdir()  # succeeds only if it is empty
+        os.replace(scratch / path.name, path)  # noqa: PTH105
+    finally:
+        shutil.rmtree(scratch)
+
+
+def write_text(path: Path, text: str) -> None:
+    with staged(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def read_text(path: Path) -> str:
+    if not path.is_file():
+        raise UserError(f"{path} is not a file. Check the path.")
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise UserError(f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 30} GiB. Split it.")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from error
+
+
+def parse(path: Path, loads: Callable[[str], Any], *faults: type[Exception]) -> Any:
+    """Read a structured text file. `faults` are what `loads` raises on bad syntax, besides ValueError."""
+    text = read_text(path)
+    try:
+        return loads(text)
+    except RecursionError as error:
+        raise UserError(f"{path} is nested too deeply to be a real file of its kind.") from error
+    except (ValueError, *faults) as error:
+        raise UserError(f"{path} is malformed or cut short: {' '.join(str(error).split())}.") from error
+
+
+def validate(schema: type[M], content: Any, origin: Path | str) -> M:
+    """Build `schema` from parsed content, or say which entry of `origin` is wrong."""
+    try:
+        return schema.model_validate(content)
+    except ValidationError as error:
+        fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+        key = ".".join(map(str, fault["loc"]))
+        if fault["type"] == "extra_forbidden":
+            layout = schema.model_json_schema()
+            keys = [key for part in (layout, *layout.get("$defs", {}).values()) for key in part.get("properties", ())]
+            raise UserError(f"{origin}: unknown key '{key}'.{suggestion(str(fault['loc'][-1]), keys)}") from error
+        cause = first_line(fault["ctx"]["error"]) if fault["type"] == "value_error" else fault["msg"]
+        raise UserError(f"{origin}: {key + ': ' if key else ''}{cause}.") from error

@@ -1,0 +1,1 @@
+"""A traced model: its operators, pointwise units, coupled channels and counts."""

@@ -1,0 +1,64 @@
+"""What the training loop and the scorer need from a task."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Generator, Tensor, nn
+
+from compress.card import Preprocess
+from compress.console import progress
+from compress.data.dataset import Sample
+from compress.data.pixels import Pixels
+from compress.tasks.recipes import Recipe
+
+Forward = Callable[[Tensor], Tensor]
+Scores = dict[str, Any]
+BATCH_PIXELS = 1 << 20  # per batch when scoring
+
+
+class Task(ABC):
+    """Decoded images with their labels, and the batches, loss and scores that go with them."""
+
+    metric: str  # the score that tables and plots lead with
+
+    def __init__(self, samples: Sequence[Sample], classes: Sequence[str], preprocess: Preprocess, mirror: bool) -> None:
+        self.pixels = Pixels.decode([sample.image for sample in samples], preprocess)
+        self.classes, self.mirror = list(classes), mirror
+        self.encode_labels(samples, {name: number for number, name in enumerate(classes)})
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    @abstractmethod
+    def encode_labels(self, samples: Sequence[Sample], numbers: dict[str, int]) -> None: ...
+
+    @abstractmethod
+    def batch(
+        self, indices: Tensor, recipe: Recipe, epoch: int, generator: Generator, device: torch.device
+    ) -> tuple[Tensor, Any]:
+        """Augmented inputs and their targets."""
+
+    @abstractmethod
+    def loss(self, model: nn.Module, inputs: Tensor, targets: Any, recipe: Recipe, teacher: Tensor | None) -> Tensor:
+        """`teacher` is the output to distil from, if any."""
+
+    @abstractmethod
+    def interpret(self, outputs: Tensor) -> Tensor:
+        """The little that scoring and prediction need of a batch's outputs."""
+
+    @abstractmethod
+    def score(self, predictions: Tensor) -> Scores:
+        """Percentages, for the predictions on every image."""
+
+    @abstractmethod
+    def describe(self, predictions: Tensor, threshold: float) -> list[dict[str, Any]]:
+        """Each image's predictions, ready for JSON."""
+
+    @torch.no_grad()
+    def predict(self, forward: Forward) -> Tensor:
+        height, width = self.pixels.preprocess.size
+        size = min(256, max(1, BATCH_PIXELS // (height * width)))
+        batches = progress(self.pixels.batches(size), "Scoring", -(-len(self) // size))
+        return torch.cat([self.interpret(forward(inputs).float().cpu()) for inputs in batches])

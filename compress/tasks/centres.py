@@ -1,0 +1,76 @@
+"""Boxes as centre points: TCPD's targets, and the decoding that inverts them."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from compress.card import Size
+
+STRIDE = 4
+MAX_DETECTIONS = 100
+FOREGROUND_ALPHA = 0.95
+MIN_SIGMA = 0.4  # in cells; a narrower kernel would punish a neighbouring cell as much as a distant one
+
+
+@dataclass(frozen=True)
+class Targets:
+    """For a batch of N images that holds K objects. Lengths are in cells, and points are (x, y)."""
+
+    centres: Tensor  # N × classes × H × W, exactly 1 at each object's cell
+    foreground: Tensor  # N × 1 × H × W
+    image: Tensor  # K: which image each object is in
+    cell: Tensor  # K × 2: the floor of its centre
+    offset: Tensor  # K × 2: its centre, less the cell
+    extent: Tensor  # K × 2: its width and height
+
+
+def _distances(cell: Tensor, extent: Tensor, alpha: float, size: Size) -> Tensor:
+    """K × H × W squared distances from each object's cell, in units of its kernel's σ."""
+    sigma = (alpha * extent / 6).clamp(min=MIN_SIGMA)
+    x, y = (
+        ((torch.arange(side, device=cell.device) - cell[:, axis, None]) / sigma[:, axis, None]).square()
+        for axis, side in enumerate(size[::-1])
+    )
+    return y[:, :, None] + x[:, None, :]
+
+
+def _overlay(maps: Tensor, plane: Tensor, planes: int) -> Tensor:
+    """The maximum of the maps that fall on each plane."""
+    blank = maps.new_zeros(planes, *maps.shape[1:])
+    return blank.scatter_reduce_(0, plane[:, None, None].expand_as(maps), maps, "amax")
+
+
+def encode(corners: Tensor, labels: Tensor, classes: int, size: Size, alpha: float = 0.75) -> Targets:
+    """Targets for N × M × 4 corners inside inputs of `size` pixels. A label of -1 marks an unused slot."""
+    count, cells = len(corners), (size[0] // STRIDE, size[1] // STRIDE)
+    image, slot = torch.nonzero(labels >= 0, as_tuple=True)
+    low, high = (corners[image, slot] / STRIDE).split(2, dim=1)
+    centre, extent = (low + high) / 2, high - low
+    cell = centre.floor()
+    kernels = torch.exp(-_distances(cell, extent, alpha, cells).clamp(max=100) / 2)  # further out lie slow denormals
+    ellipses = (_distances(cell, extent, FOREGROUND_ALPHA, cells) <= 3**2).float()
+    centres = _overlay(kernels, image * classes + labels[image, slot], count * classes).view(count, classes, *cells)
+    return Targets(centres, _overlay(ellipses, image, count)[:, None], image, cell.long(), centre - cell, extent)
+
+
+def boxes_at(maps: Tensor, image: Tensor, cell: Tensor) -> Tensor:
+    """The corners, in cells, that the maps predict at these cells."""
+    extent, offset = maps[image, -4:, cell[..., 1], cell[..., 0]].split(2, dim=-1)
+    half = extent.abs() / 2
+    return torch.cat([cell + offset - half, cell + offset + half], dim=-1)
+
+
+def decode(maps: Tensor, limit: int = MAX_DETECTIONS) -> Tensor:
+    """TCPD's output as N × limit × (left, top, right, bottom, score, class), in input pixels and best first.
+
+    A detection is a 3×3 local maximum of a centre map. Rows beyond the last of those have a score of 0.
+    """
+    maps = torch.as_tensor(maps)
+    logits, (height, width) = maps[:, :-4], maps.shape[2:]
+    peaks = torch.where(logits == F.max_pool2d(logits, 3, 1, 1), logits, -torch.inf).flatten(1)
+    best = peaks.topk(min(limit, peaks.shape[1]))
+    label, y, x = best.indices // (height * width), best.indices // width % height, best.indices % width
+    corners = boxes_at(maps, torch.arange(len(maps))[:, None], torch.stack([x, y], dim=-1)) * STRIDE
+    return torch.cat([corners, best.values.sigmoid()[..., None], label[..., None]], dim=-1)

@@ -1,0 +1,59 @@
+"""Classification."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Generator, Tensor, nn
+
+from compress.data.dataset import Sample
+from compress.tasks.augment import Views, jitter, uniform
+from compress.tasks.base import Scores, Task
+from compress.tasks.recipes import Recipe
+
+SHIFT = 1 / 8  # of a side: the 4 px that CIFAR's random crop moves a 32 px image by
+TEMPERATURE = 2.0
+TEACHER_SHARE = 0.7
+
+
+class Classify(Task):
+    metric = "top1"
+
+    def encode_labels(self, samples: Sequence[Sample], numbers: dict[str, int]) -> None:
+        self.labels = torch.tensor([numbers.get(sample.label, -1) for sample in samples])
+
+    def batch(
+        self, indices: Tensor, recipe: Recipe, epoch: int, generator: Generator, device: torch.device
+    ) -> tuple[Tensor, Tensor]:
+        canvases = self.pixels.take(indices, device)
+        extent = torch.tensor(canvases.shape[:1:-1])
+        centre = extent * (0.5 + uniform(generator, -SHIFT, SHIFT, len(indices), 2))
+        scale = Views.random_scale(generator, len(indices), recipe.zoom, self.mirror)
+        images = Views(self.pixels.preprocess.size, centre, scale).images(canvases)
+        return self.pixels.normalise(jitter(images, recipe.jitter, generator)), self.labels[indices].to(device)
+
+    def loss(self, model: nn.Module, inputs: Tensor, targets: Tensor, recipe: Recipe, teacher: Tensor | None) -> Tensor:
+        logits = model(inputs).float()
+        loss = F.cross_entropy(logits, targets, label_smoothing=recipe.label_smoothing)
+        if teacher is None:
+            return loss
+        soft = [F.log_softmax(x.float() / TEMPERATURE, dim=1) for x in (logits, teacher)]
+        divergence = F.kl_div(soft[0], soft[1], reduction="batchmean", log_target=True)
+        return loss.lerp(divergence * TEMPERATURE**2, TEACHER_SHARE)
+
+    def interpret(self, outputs: Tensor) -> Tensor:
+        """N × 5 × (probability, class), best first."""
+        best = outputs.softmax(dim=1).topk(min(5, outputs.shape[1]))
+        return torch.stack([best.values, best.indices.float()], dim=-1)
+
+    def score(self, predictions: Tensor) -> Scores:
+        hits = (predictions[..., 1] == self.labels[:, None]).double()
+        return {"top1": 100 * hits[:, 0].mean().item(), "top5": 100 * hits.sum(dim=1).mean().item()}
+
+    def describe(self, predictions: Tensor, threshold: float) -> list[dict[str, Any]]:
+        ranked = [
+            [{"label": self.classes[int(number)], "score": score} for score, number in image]
+            for image in predictions.tolist()
+        ]
+        return [{**guesses[0], "top5": guesses} for guesses in ranked]
