@@ -27,6 +27,7 @@ class Op:
     layer: str = ""  # the innermost module that was running
     module: nn.Module | None = None
     users: list["Op"] = field(default_factory=list)
+    value: Tensor | None = None  # what it gave out, if the trace was asked to keep that
 
     def __repr__(self) -> str:
         return f"{self.attrs.get('function', self.kind)} in '{self.layer or 'forward'}'"

@@ -136,7 +136,7 @@ def check_runs(forward: Callable[[Tensor], Any], example: Tensor) -> Any:
         raise UserError(f"The model does not run on a {shape} input: {first_line(error)}. Check the size.") from error
 
 
-def trace(model: nn.Module, example: Tensor, *, training_outputs: bool = False) -> Graph:
+def trace(model: nn.Module, example: Tensor, *, training_outputs: bool = False, keep_values: bool = False) -> Graph:
     """The operators that the output depends on. `training_outputs` adds any heads that only the loss uses."""
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise UserError("This model cannot be traced: it holds TorchScript. Pass the Python module it was made from.")
@@ -149,6 +149,9 @@ def trace(model: nn.Module, example: Tensor, *, training_outputs: bool = False) 
     outputs = [op for op in map(recorder.resolve, tree_leaves(result)) if isinstance(op, Op)]
     if not outputs:
         raise UserError("This model cannot be traced: it returns no tensor that depends on its input.")
+    if keep_values:
+        for value, _, op in recorder.seen.values():
+            op.value = value
     needed = {recorder.ops[0], *outputs}
     for op in reversed(recorder.ops):
         if op in needed:

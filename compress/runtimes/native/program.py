@@ -1,0 +1,104 @@
+"""A whole network: its kernels' code, one block of weights, and a place in one arena for each tensor."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from compress.console import progress
+from compress.graph.trace import Graph, trace
+from compress.runtimes.native import compiler, passes, tiling, weights
+from compress.runtimes.native.fusion import Kernel, fuse
+from compress.runtimes.native.lower import Ranges, lower
+from compress.runtimes.native.nodes import Node
+from compress.runtimes.native.targets import Target
+
+Place = tuple[str, int]  # "input", "output", "weights" or "arena", and a byte offset into it
+
+
+@dataclass(frozen=True)
+class Step:
+    symbol: str
+    arguments: list[Place]
+    layers: tuple[str, ...]
+    operators: str
+    macs: int
+
+
+@dataclass
+class Program:
+    target: Target
+    input_shape: tuple[int, ...]  # of one image
+    output_shape: tuple[int, ...]
+    steps: list[Step] = field(default_factory=list)
+    objects: dict[str, bytes] = field(default_factory=dict)
+    weights: bytearray = field(default_factory=bytearray)
+    arena_bytes: int = 0
+
+    def add_weights(self, array: np.ndarray) -> Place:
+        self.weights += bytes(-len(self.weights) % tiling.CACHE_LINE)
+        self.weights += array.tobytes()
+        return "weights", len(self.weights) - array.nbytes
+
+
+def _ranges(model: nn.Module, graph: Graph, calibration: list[np.ndarray]) -> Ranges:
+    read = {source for op in graph.ops if op.macs and not op.depthwise for source in op.inputs}
+    read |= {op.inputs[0] for op in read if op.kind in ("pad", "flatten")}
+    ranges: Ranges = {}
+    for images in (piece for batch in calibration for piece in torch.tensor(batch).split(8)):
+        for op, seen in zip(graph.ops, trace(model, images, keep_values=True).ops, strict=True):
+            if op in read and seen.value is not None:
+                sides = [axis for axis in range(seen.value.ndim) if axis != 1]
+                low, high = seen.value.amin(sides).numpy(), seen.value.amax(sides).numpy()
+                old = ranges.get(op, np.stack([low, high], axis=1))
+                ranges[op] = np.stack([np.minimum(old[:, 0], low), np.maximum(old[:, 1], high)], axis=1)
+    return ranges
+
+
+def _allocate(kernels: list[Kernel], program: Program) -> dict[Node, Place]:
+    """Each tensor takes the lowest gap that is free for its lifetime, which keeps the arena small and warm."""
+    last_use = {node: number for number, kernel in enumerate(kernels) for node in kernel.inputs}
+    places: dict[Node, Place] = {node: ("input", 0) for node in last_use if node.kind == "input"}
+    live: dict[Node, range] = {}
+    for number, kernel in enumerate(kernels[:-1]):
+        size = -(-tiling.nbytes(kernel.output, program.target) // tiling.CACHE_LINE) * tiling.CACHE_LINE
+        start = 0
+        for span in sorted(live.values(), key=lambda span: span.start):
+            if start + size > span.start:
+                start = span.stop
+        places[kernel.output], live[kernel.output] = ("arena", start), range(start, start + size)
+        program.arena_bytes = max(program.arena_bytes, start + size)
+        live = {node: span for node, span in live.items() if last_use[node] > number}
+    return places | {kernels[-1].output: ("output", 0)}
+
+
+def build(
+    model: nn.Module, example: Tensor, target: Target, threads: int = 1, calibration: list[np.ndarray] | None = None
+) -> Program:
+    """Compile `model` for images of `example`'s size: to int8 if there is `calibration`, and otherwise to fp32."""
+    graph = trace(model, example[:1])
+    output = lower(graph, _ranges(model, graph, calibration or []))
+    passes.fold_affines(output)
+    passes.pad_dense_windows(output)
+    passes.quantise(output, target)
+    kernels = fuse(output)
+    program = Program(target, tuple(example.shape[1:]), graph.outputs[0].shape[1:])
+    places = _allocate(kernels, program)
+    for kernel in progress(kernels, "Compiling kernels"):
+        arrays = weights.pack(kernel, target)
+        symbol = compiler.symbol(kernel, arrays, target, threads)
+        if symbol not in program.objects:
+            program.objects[symbol] = compiler.kernel_object(symbol, kernel, arrays, target, threads)
+        arguments = [*map(places.__getitem__, kernel.inputs), *map(program.add_weights, arrays.values())]
+        heavy = [stage.anchor or stage.root for stage in kernel.stages]
+        program.steps.append(
+            Step(
+                symbol,
+                [*arguments, places[kernel.output]],
+                tuple(dict.fromkeys(node.layer for node in [node for node in heavy if node.macs] or heavy)),
+                "+".join(dict.fromkeys(node.kind for node in heavy)),
+                sum(node.macs for node in kernel.nodes),
+            )
+        )
+    return program

@@ -1,0 +1,50 @@
+"""The CPUs that kernels are compiled for."""
+
+import os
+from dataclasses import dataclass
+
+import halide as hl
+
+from compress.errors import check_choice
+
+_AVX2 = "sse41-avx-avx2-f16c-fma"
+_AVX512 = f"{_AVX2}-avx512-avx512_skylake"
+TARGETS = {
+    "host": "host",
+    "x86-64-avx2": f"x86-64-linux-{_AVX2}",
+    "x86-64-avx512": f"x86-64-linux-{_AVX512}",
+    "x86-64-avx512-vnni": f"x86-64-linux-{_AVX512}-avx512_cannonlake-avx512_zen4",
+    "arm64": "arm-64-linux",
+    "arm64-dotprod": "arm-64-linux-arm_dot_prod",
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    halide: str
+    lanes: int  # floats in a vector
+    registers: int
+    # The integer multiply-add: how many neighbouring channels it sums in each lane, and the types that it takes.
+    # Without a dot-product instruction, 8-bit values are held in 16 bits, where x86 sums pairs and cannot saturate.
+    dot: int
+    activations: str
+    weights: str
+
+    def padded(self, channels: int) -> int:
+        return -(-channels // self.lanes) * self.lanes
+
+
+def resolve(name: str | None = None) -> Target:
+    """By default this CPU, or the target that the environment variable COMPRESS_TARGET holds it to."""
+    name = check_choice("target", name or os.environ.get("COMPRESS_TARGET", "host"), TARGETS)
+    target = hl.Target(TARGETS[name])
+    features = set(target.to_string().split("-"))
+    lanes = target.natural_vector_size(hl.Float(32))
+    if "x86" not in features:
+        integers = (4, "int8", "int8") if "arm_dot_prod" in features else (1, "int16", "int16")
+    elif features & {"avx512_zen4", "avx512_zen5", "avx512_sapphirerapids"}:
+        integers = (4, "uint8", "int8")
+    else:
+        integers = (2, "int16", "int16")
+    return Target(name, target.to_string(), lanes, 16 if "x86" in features and lanes < 16 else 32, *integers)

@@ -1,0 +1,76 @@
+"""Views: where each channel of a model's tensor really lives.
+
+Concat, split, shuffle and index maps only make new views. They cost nothing, because a convolution reads its
+channels wherever they are, and a per-channel operator runs on each underlying node with its weights reordered.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from compress.runtimes.native.nodes import Node
+
+MIN_COVER = 0.8  # working on whole nodes wastes the channels that a view leaves out; below this share, copy first
+
+
+@dataclass(frozen=True)
+class View:
+    places: tuple[tuple[Node, int], ...]  # for each channel, a node and a channel of it
+
+    @classmethod
+    def of(cls, node: Node) -> "View":
+        return cls(tuple((node, channel) for channel in range(node.channels)))
+
+    @cached_property
+    def parts(self) -> dict[Node, tuple[np.ndarray, np.ndarray]]:
+        """For each node, the channels used of it in rising order, and which of the view's channels those are."""
+        pairs: dict[Node, list[tuple[int, int]]] = {}
+        for position, (node, channel) in enumerate(self.places):
+            pairs.setdefault(node, []).append((channel, position))
+        tables = {node: np.array(sorted(own), np.int32) for node, own in pairs.items()}
+        return {node: (table[:, 0], table[:, 1]) for node, table in tables.items()}
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.places[0][0].shape[:2]
+
+    @property
+    def layout(self) -> tuple[object, ...]:
+        """Equal for two views whose nodes line up channel for channel."""
+        return tuple((node.channels, read.tobytes(), own.tobytes()) for node, (read, own) in self.parts.items())
+
+    def select(self, index: list[int] | range) -> "View":
+        return View(tuple(self.places[position] for position in index))
+
+    def moved(self, nodes: dict[Node, Node]) -> "View":
+        """The same arrangement of channels, over other nodes."""
+        return View(tuple((nodes[node], channel) for node, channel in self.places))
+
+    def scatter(self, node: Node, values: np.ndarray) -> np.ndarray:
+        """Values given for the view's channels, in the order of `node`'s. Its other channels get zero."""
+        read, own = self.parts[node]
+        spread = np.zeros((node.channels, *values.shape[1:]), values.dtype)
+        spread[read] = values[own if len(values) > 1 else 0]
+        return spread
+
+    def gather(self, layer: str, channels: int | None = None, write: np.ndarray | None = None) -> Node:
+        """A copy, in which the view's channels are at `write`: by default, in order."""
+        arrays = {}
+        for number, (read, own) in enumerate(self.parts.values()):
+            arrays |= {f"read{number}": read, f"write{number}": own if write is None else write[own]}
+        return Node("gather", list(self.parts), (*self.size, channels or len(self.places)), {}, arrays, layer)
+
+    def compact(self, layer: str) -> "View":
+        """A view that per-channel operators can work on node by node."""
+        once = len(set(self.places)) == len(self.places)
+        covered = len(self.places) >= MIN_COVER * sum(node.channels for node in self.parts)
+        return self if once and covered and not self.places[0][0].planar else View.of(self.gather(layer))
+
+    def arranged_as(self, other: "View", layer: str) -> "View":
+        if self.layout == other.layout and not any(node.planar for node in self.parts):
+            return self
+        copies = {
+            node: self.select(own.tolist()).gather(layer, node.channels, read) for node, (read, own) in other.parts.items()
+        }
+        return other.moved(copies)
