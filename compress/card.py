@@ -2,11 +2,14 @@
 
 import re
 from pathlib import PurePath
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from compress.errors import UserError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Size = tuple[int, int]  # height, width
 TaskName = Literal["classify", "detect"]
@@ -66,7 +69,7 @@ class Card(Record):
     task: TaskName = "classify"
     class_names: tuple[str, ...] | None = None
     preprocess: Preprocess | None = None
-    trained: bool = False  # whether the weights are worth tuning gently, and distilling from
+    trained: Literal["none", "backbone", "all"] = "none"  # "backbone": all but the output layer
     methods: tuple[str, ...] = ()
     edits: tuple[Edit, ...] = ()
 
@@ -92,6 +95,13 @@ def preprocess_of(model: object) -> Preprocess:
     if preprocess is None:
         raise UserError("This model has no input size on record. Make it with compress.create(), or swap it first.")
     return preprocess
+
+
+def example_for(model: object, batch: int = 1) -> "Tensor":
+    """Inputs of the model's size. They are always the same, and leave PyTorch's own random numbers alone."""
+    import torch
+
+    return torch.randn(batch, 3, *preprocess_of(model).size, generator=torch.Generator().manual_seed(0))
 
 
 def parse_size(size: int | str | Size) -> Size:

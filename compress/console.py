@@ -1,5 +1,9 @@
 """Progress and remarks. They go to standard error, so that standard output holds only results."""
 
+import contextlib
+import io
+import logging
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
@@ -14,6 +18,17 @@ stderr = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 def say(message: str) -> None:
     stderr.print(message, soft_wrap=True)
+
+
+@contextlib.contextmanager
+def library_logs_silenced() -> Iterator[None]:
+    """Quantisers print banners and progress bars, partly on standard output."""
+    logging.disable(logging.WARNING)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def progress(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:

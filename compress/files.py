@@ -4,10 +4,11 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from compress.errors import UserError, first_line, suggestion
@@ -44,6 +45,22 @@ def staged(path: Path) -> Iterator[Path]:
         os.replace(scratch / path.name, path)  # noqa: PTH105
     finally:
         shutil.rmtree(scratch)
+
+
+@contextmanager
+def claimed(path: Path) -> Iterator[None]:
+    """Keep other runs from working towards `path`. The system releases the lock if this process is killed."""
+    lock = path.resolve().with_name(f".{path.resolve().name}.lock")
+    try:
+        held = FileLock(lock, blocking=False).acquire()
+    except Timeout as error:
+        raise UserError(f"Another run is writing to {path}. Wait for it, or choose another --out.") from error
+    with held:
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                lock.unlink()
 
 
 def write_text(path: Path, text: str) -> None:

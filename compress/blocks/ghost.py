@@ -48,21 +48,24 @@ class Ghost(Block):
 class GhostPE(Ghost):
     """For expansions: the cheap half is gated by the mean of `main`, and added to it."""
 
-    def __init__(self, inputs: int, outputs: int, offset: float = 0.0, **options: object) -> None:
+    def __init__(self, inputs: int, outputs: int, offset: float = 0.0, gated: bool = True, **options: object) -> None:
         super().__init__(inputs, outputs, **options)  # type: ignore[arg-type]
         half = self.main.conv.out_channels
         self.offset = offset
-        self.gate = nn.Conv2d(half, half, 1, groups=half, bias=False)
-        nn.init.zeros_(self.gate.weight)
+        self.gate = nn.Conv2d(half, half, 1, groups=half, bias=False) if gated else None
+        if self.gate:
+            nn.init.zeros_(self.gate.weight)
 
     def halves(self, main: Tensor, cheap: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.gate:
+            return main, self.offset * cheap + main
         gate = self.gate(F.adaptive_avg_pool2d(main, 1))
         if self.offset:
             gate = gate + self.offset
         return main, gate * cheap + main
 
     def undecayed(self) -> list[Tensor]:
-        return [*super().undecayed(), self.gate.weight]
+        return [*super().undecayed(), *([self.gate.weight] if self.gate else [])]
 
 
 class GhostPC(GhostPE):

@@ -1,7 +1,7 @@
 """From images to network inputs. Images are decoded once, onto canvases that training and scoring both cut from."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -88,5 +88,3 @@ class Pixels:
         top, left = (self.canvases.shape[1] - height) // 2, (self.canvases.shape[2] - width) // 2
         return self.normalise(self.take(indices)[:, :, top : top + height, left : left + width])
 
-    def batches(self, size: int) -> Iterator[Tensor]:
-        return (self.inputs(indices) for indices in torch.arange(len(self)).split(size))

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from fvcore.nn import FlopCountAnalysis
-from fvcore.nn.jit_handles import get_shape
 from torch import Tensor, nn
 
 from compress.graph.trace import check_runs
+
+with warnings.catch_warnings(action="ignore"):  # fvcore scripts a loss on import, which PyTorch has deprecated
+    from fvcore.nn import FlopCountAnalysis
+    from fvcore.nn.jit_handles import get_shape
 
 PRODUCTS = ("conv", "linear", "addmm", "matmul", "mm", "bmm", "einsum")
 RELUS = ("relu", "relu_", "relu6", "relu6_", "hardtanh", "hardtanh_")

@@ -48,7 +48,7 @@ def check_options(method: str, options: Options) -> Method:
     return chosen
 
 
-def _fresh(model: nn.Module) -> nn.Module:
+def reinitialised(model: nn.Module) -> nn.Module:
     """A copy with new weights, drawn as its own family draws them where that is known."""
     card = card_of(model)
     fresh = copy.deepcopy(model)
@@ -60,7 +60,7 @@ def _fresh(model: nn.Module) -> nn.Module:
     else:
         for module in fresh.modules():
             getattr(module, "reset_parameters", lambda: None)()
-    update_card(fresh, trained=False)
+    update_card(fresh, trained="none")
     return fresh
 
 
@@ -81,7 +81,7 @@ def operate(model: nn.Module, method: str, example: Tensor, options: Options, im
     if chosen.budgeted and options.macs is None:
         options = options.model_copy(update={"macs": _ghost_share(model, example)})
     inherits = chosen.inherits and not options.from_scratch
-    surgery = Surgery(copy.deepcopy(model) if inherits else _fresh(model), example, options)
+    surgery = Surgery(copy.deepcopy(model) if inherits else reinitialised(model), example, options)
     chosen.run(surgery)
     card = card_of(surgery.model)
     if card.edits == card_of(model).edits and not chosen.budgeted:
@@ -94,6 +94,17 @@ def operate(model: nn.Module, method: str, example: Tensor, options: Options, im
     return surgery
 
 
+def stack_batches(calibration: Iterable[Any] | None, example: Tensor) -> Tensor | None:
+    """Images or batches of them, with or without their labels as a DataLoader gives them, as one batch."""
+    if calibration is None:
+        return None
+    batches = [torch.as_tensor(batch[0] if isinstance(batch, tuple | list) else batch) for batch in calibration]
+    if not batches or any(batch.shape[-3:] != example.shape[1:] or not batch.is_floating_point() for batch in batches):
+        size = "×".join(map(str, example.shape[1:]))
+        raise UserError(f"calibration must hold at least one batch, and each must be N×{size} preprocessed floats.")
+    return torch.cat([batch.detach().cpu().float().reshape(-1, *example.shape[1:]) for batch in batches])
+
+
 def swap(
     model: nn.Module, method: str, example: Tensor, *, calibration: Iterable[Any] | None = None, **options: Any
 ) -> nn.Module:
@@ -102,15 +113,13 @@ def swap(
     `calibration` is batches of preprocessed training images, on which the layers after each change are refitted.
     `options` are the fields of `Options`: layers, macs, from_scratch and the settings of the blocks.
     """
-    images = None
-    if calibration is not None:
-        images = torch.cat([torch.as_tensor(batch).view(-1, *example.shape[1:]) for batch in calibration]).to(example)
-    return operate(model, method, example, validate(Options, options, "swap"), images).model
+    images = stack_batches(calibration, example)
+    return operate(model, method, example, validate(Options, options, "swap"), images if images is None else images.to(example)).model
 
 
 @torch.no_grad()
 def narrow(model: nn.Module, example: Tensor, share: float) -> nn.Module:
     """A freshly initialised copy of `model` with about `share` of the width in every layer."""
-    surgery = Surgery(_fresh(model), example, Options())
+    surgery = Surgery(reinitialised(model), example, Options())
     width.narrow(surgery, share)
     return surgery.model

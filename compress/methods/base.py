@@ -27,6 +27,7 @@ class Options(Record):
     from_scratch: bool = False
     cheap_kernel: Literal[1, 3, 5] = 1  # Ghost blocks: the paper's is 1, and GhostNet's 3
     gate_offset: float | None = None  # Ghost-PE and Ghost-PC: by default 1 from scratch, and 0 when inheriting
+    gate: bool = True  # False leaves only the offset: the control that shows what the gate contributes
     groups: PositiveInt = 2  # Micro
     reduction: float = Field(2.0, gt=0)  # Micro: the input width over the hidden width
 

@@ -48,6 +48,7 @@ def swap(name: str, surgery: Surgery, units: list[Unit]) -> None:
     arguments: dict[str, object] = {"kernel": options.cheap_kernel}
     if name != "ghost":
         arguments["offset"] = float(options.from_scratch) if options.gate_offset is None else options.gate_offset
+        arguments["gated"] = options.gate
     if options.from_scratch:
         for unit in units:
             surgery.replace(unit, name, **arguments)

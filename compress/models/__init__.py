@@ -12,6 +12,7 @@ from compress.errors import UserError, check_choice, suggestion
 from compress.models import mobilenet, tcpd, zoos
 from compress.models.weights import load_weights
 
+IMAGENET_CLASSES = 1000
 SMALL_IMAGE = 64  # at this size or less, a network that has a CIFAR form defaults to it
 
 
@@ -66,11 +67,13 @@ def create(
         )
     if weights is not None:
         load_weights(model, Path(weights))
+    task = family.task if family else "classify"
+    whole = weights is not None or (pretrained and task == "classify" and classes in (None, IMAGENET_CLASSES))
     card = Card(
         source=Source(name=str(Path(name).absolute()) if runs_user_code(name) else name, classes=classes, form=form),
-        task=family.task if family else "classify",
+        task=task,
         preprocess=preprocess,
-        trained=pretrained or weights is not None,
+        trained="all" if whole else "backbone" if pretrained else "none",
     )
     set_card(model, card)
     return model.eval()

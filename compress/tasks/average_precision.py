@@ -5,14 +5,13 @@ Detections are rows of (image, left, top, right, bottom, score, class), and trut
 
 import contextlib
 import io
+from collections.abc import Iterable
 
 import numpy as np
 import torch
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from torchvision.ops import box_iou
-
-RECALLS = np.linspace(0, 1, 101)
 
 
 def _voc_curve(detections: np.ndarray, truths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -62,13 +61,24 @@ def _index(rows: np.ndarray, images: int, classes: int, sixth: str) -> COCO:
     return index
 
 
-def coco_precision(detections: np.ndarray, truths: np.ndarray, images: int, classes: int) -> np.ndarray:
-    """pycocotools' precision, by IoU from 0.5 to 0.95, by `RECALLS` and by class. NaN for a class with no truths."""
-    with contextlib.redirect_stdout(io.StringIO()):
-        scorer = COCOeval(_index(truths, images, classes, "iscrowd"), _index(detections, images, classes, "score"), "bbox")
-        # The break-down by object size and by detection limit would take four times as long.
-        scorer.params.areaRng, scorer.params.maxDets = scorer.params.areaRng[:1], [100]
-        scorer.evaluate()
-        scorer.accumulate()
-    precision = scorer.eval["precision"][..., 0, 0]
-    return np.where(precision < 0, np.nan, precision)
+class Coco:
+    """pycocotools' matching of detections to truths, at the first `thresholds` IoUs of 0.5, 0.55 ... 0.95."""
+
+    def __init__(self, detections: np.ndarray, truths: np.ndarray, images: int, classes: int, thresholds: int = 10) -> None:
+        with contextlib.redirect_stdout(io.StringIO()):
+            indexes = _index(truths, images, classes, "iscrowd"), _index(detections, images, classes, "score")
+            self.scorer = COCOeval(*indexes, "bbox")
+            params = self.scorer.params
+            # The break-down by object size and by detection limit would take four times as long.
+            params.areaRng, params.maxDets, params.iouThrs = params.areaRng[:1], [100], params.iouThrs[:thresholds]
+            self.scorer.evaluate()
+        self.matches = self.scorer.evalImgs
+
+    def precision(self, without: Iterable[int] = ()) -> np.ndarray:
+        """By IoU, by recall in 101 steps and by class, `without` some images. NaN for a class with no truths."""
+        left_out = set(without)
+        self.scorer.evalImgs = [match if match and match["image_id"] not in left_out else None for match in self.matches]
+        with contextlib.redirect_stdout(io.StringIO()):
+            self.scorer.accumulate()
+        precision = self.scorer.eval["precision"][..., 0, 0]
+        return np.where(precision < 0, np.nan, precision)

@@ -13,9 +13,10 @@ from compress.data.dataset import Sample
 from compress.data.pixels import Pixels
 from compress.tasks.recipes import Recipe
 
-Forward = Callable[[Tensor], Tensor]
+Forward = Callable[[Tensor], Any]
 Scores = dict[str, Any]
-BATCH_PIXELS = 1 << 20  # per batch when scoring
+BLOCKS = 20
+BATCH_PIXELS = 1 << 18  # per batch when scoring
 
 
 class Task(ABC):
@@ -53,12 +54,18 @@ class Task(ABC):
         """Percentages, for the predictions on every image."""
 
     @abstractmethod
+    def jackknife(self, predictions: Tensor) -> list[float]:
+        """The metric with each of `BLOCKS` blocks of images left out, from which paired intervals are worked out."""
+
+    @abstractmethod
     def describe(self, predictions: Tensor, threshold: float) -> list[dict[str, Any]]:
         """Each image's predictions, ready for JSON."""
 
     @torch.no_grad()
-    def predict(self, forward: Forward) -> Tensor:
+    def predict(self, forward: Forward, indices: Tensor | None = None) -> Tensor:
+        """For these images, or else for all."""
         height, width = self.pixels.preprocess.size
-        size = min(256, max(1, BATCH_PIXELS // (height * width)))
-        batches = progress(self.pixels.batches(size), "Scoring", -(-len(self) // size))
-        return torch.cat([self.interpret(forward(inputs).float().cpu()) for inputs in batches])
+        indices = torch.arange(len(self)) if indices is None else indices
+        batches = progress(indices.split(min(256, max(1, BATCH_PIXELS // (height * width)))), "Scoring")
+        outputs = (torch.as_tensor(forward(self.pixels.inputs(batch))) for batch in batches)
+        return torch.cat([self.interpret(output.float().cpu()) for output in outputs])

@@ -9,7 +9,7 @@ from torch import Generator, Tensor, nn
 
 from compress.data.dataset import Sample
 from compress.tasks.augment import Views, jitter, uniform
-from compress.tasks.base import Scores, Task
+from compress.tasks.base import BLOCKS, Scores, Task
 from compress.tasks.recipes import Recipe
 
 SHIFT = 1 / 8  # of a side: the 4 px that CIFAR's random crop moves a 32 px image by
@@ -50,6 +50,10 @@ class Classify(Task):
     def score(self, predictions: Tensor) -> Scores:
         hits = (predictions[..., 1] == self.labels[:, None]).double()
         return {"top1": 100 * hits[:, 0].mean().item(), "top5": 100 * hits.sum(dim=1).mean().item()}
+
+    def jackknife(self, predictions: Tensor) -> list[float]:
+        hits, block = (predictions[:, 0, 1] == self.labels).double(), torch.arange(len(self)) % BLOCKS
+        return [100 * hits[block != number].mean().item() for number in block.unique()]
 
     def describe(self, predictions: Tensor, threshold: float) -> list[dict[str, Any]]:
         ranked = [

@@ -14,7 +14,7 @@ from compress.data.pixels import letterbox_scale
 from compress.errors import UserError
 from compress.tasks import average_precision, centre_losses, centres
 from compress.tasks.augment import Views, jitter, uniform
-from compress.tasks.base import Scores, Task
+from compress.tasks.base import BLOCKS, Scores, Task
 from compress.tasks.recipes import Recipe
 
 ON_OBJECT = 0.85  # the share of windows that are placed over an object; the rest fall anywhere
@@ -97,7 +97,7 @@ class Detect(Task):
         if np.all(self.truths[:, 5] == 1):
             raise UserError(f"None of the {len(self)} images to score has a box, so mAP is undefined. Add labelled ones.")
         detections = self._detections(predictions)
-        precision = average_precision.coco_precision(detections, self.truths, len(self), len(self.classes))
+        precision = average_precision.Coco(detections, self.truths, len(self), len(self.classes)).precision()
         curves = {name: curve for name, curve in zip(self.classes, precision[0].T, strict=True) if curve[0] >= 0}
         return {
             "map50": 100 * float(np.nanmean(precision[0])),
@@ -106,6 +106,12 @@ class Detect(Task):
             "ap50": {name: 100 * float(curve.mean()) for name, curve in curves.items()},
             "precision": {name: curve.round(3).tolist() for name, curve in curves.items()},
         }
+
+    def jackknife(self, predictions: Tensor) -> list[float]:
+        """Blocks are runs of neighbouring images, because the frames of one video succeed or fail together."""
+        blocks = np.array_split(np.arange(len(self)), min(BLOCKS, len(self)))
+        scorer = average_precision.Coco(self._detections(predictions), self.truths, len(self), len(self.classes), 1)
+        return [100 * float(np.nanmean(scorer.precision(without=block))) for block in blocks]
 
     def describe(self, predictions: Tensor, threshold: float) -> list[dict[str, Any]]:
         described: list[dict[str, Any]] = [{"boxes": []} for _ in predictions]

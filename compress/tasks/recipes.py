@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from compress.card import Record, TaskName
 from compress.errors import check_choice
+from compress.files import validate
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -49,7 +50,7 @@ RECIPES: dict[TaskName, dict[str, Recipe]] = {
     },
     "detect": {
         "default": Recipe(
-            epochs=40,
+            epochs=30,
             batch_size=16,
             optimiser="adamw",
             learning_rate=3e-3,
@@ -57,8 +58,7 @@ RECIPES: dict[TaskName, dict[str, Recipe]] = {
             weight_decay=0.05,
             clip=10.0,
             average=0.05,
-            zoom=(0.75, 1.4),
-            jitter=0.3,
+            # Only shifts and mirrors: a small target's size and brightness are much of what tells its class.
             box_loss="giou",
             foreground_weight=0.1,  # it sums over whole boxes, and at 1 drowns the centre loss
             windows=0.9,
@@ -80,4 +80,5 @@ RECIPES: dict[TaskName, dict[str, Recipe]] = {
 def recipe_for(task: TaskName, name: str = "default", **changes: object) -> Recipe:
     """The named recipe, with those of `changes` that are not None."""
     recipe = RECIPES[task][check_choice("recipe", name, RECIPES[task])]
-    return Recipe(**recipe.model_dump() | {key: value for key, value in changes.items() if value is not None})
+    given = {key: value for key, value in changes.items() if value is not None}
+    return validate(Recipe, recipe.model_dump() | given, "The training settings")

@@ -4,25 +4,41 @@ import copy
 import math
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from compress.card import card_of, update_card
 from compress.console import progress, say
 from compress.errors import UserError
 from compress.tasks.base import Task
 from compress.tasks.recipes import Recipe
-from compress.training import checkpoint
-from compress.training.checkpoint import History
+from compress.training import cluster
+from compress.training.checkpoint import Checkpoint, History
 from compress.training.optimiser import build_optimiser, rate_factor
 
 
-def _batches(count: int, size: int, generator: torch.Generator) -> tuple[Tensor, ...]:
-    """Batches of nearly equal size, and never of one image: BatchNorm cannot train on a single value."""
-    order = torch.randperm(count, generator=generator).repeat(2 if count == 1 else 1)
-    return order.tensor_split(min(math.ceil(count / size), len(order) // 2))
+def _batches(count: int, size: int, generator: torch.Generator) -> list[Tensor]:
+    """This process's part of each batch. None is of one image, because BatchNorm cannot train on a single value."""
+    least = 2 * cluster.size()
+    order = torch.randperm(count, generator=generator).repeat(math.ceil(least / count))
+    return [cluster.share(batch) for batch in order.tensor_split(min(math.ceil(count / size), len(order) // least))]
+
+
+def _seed(*parts: int) -> int:
+    return int(np.random.SeedSequence(parts).generate_state(1)[0])
+
+
+class _Objective(nn.Module):
+    """The loss as a module, because DistributedDataParallel sees only what runs in forward()."""
+
+    def __init__(self, model: nn.Module, task: Task, recipe: Recipe) -> None:
+        super().__init__()
+        self.model, self.task, self.recipe = model, task, recipe
+
+    def forward(self, inputs: Tensor, targets: object, taught: Tensor | None) -> Tensor:
+        return self.task.loss(self.model, inputs, targets, self.recipe, taught)
 
 
 def _floats(model: nn.Module) -> list[Tensor]:
@@ -40,14 +56,14 @@ class Trainer:
         recipe: Recipe,
         *,
         seed: int = 0,
-        tuning: bool = False,
         teacher: nn.Module | None = None,
     ) -> None:
-        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.device = cluster.device()
         self.model, self.task, self.recipe, self.seed = self._place(model), task, recipe, seed
         self.teacher = teacher and self._place(copy.deepcopy(teacher)).eval()
+        self.objective = cluster.synchronised(_Objective(model, task, recipe))
         self.average = copy.deepcopy(model) if recipe.average else model
-        self.rate = recipe.learning_rate * (recipe.tuning_rate if tuning else 1)
+        self.rate = recipe.learning_rate * (1 if card_of(model).trained == "none" else recipe.tuning_rate)
         self.optimiser = build_optimiser(model, recipe)
 
     def _place(self, model: nn.Module) -> nn.Module:
@@ -60,14 +76,14 @@ class Trainer:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=mixed):
             with torch.no_grad():
                 taught = self.teacher(inputs) if self.teacher else None
-            return self.task.loss(self.model, inputs, targets, self.recipe, taught)
+            return self.objective(inputs, targets, taught)
 
     def steps(self, epoch: int, title: str = "Training") -> Iterator[Tensor]:
         """Run one epoch, yielding the loss of each step."""
-        seed = int(np.random.SeedSequence([self.seed, epoch]).generate_state(1)[0])
-        torch.manual_seed(seed)  # for dropout
-        generator = torch.Generator().manual_seed(seed)
-        batches = _batches(len(self.task), self.recipe.batch_size, generator)
+        order = torch.Generator().manual_seed(_seed(self.seed, epoch))
+        batches = _batches(len(self.task), self.recipe.batch_size, order)
+        generator = torch.Generator().manual_seed(_seed(self.seed, epoch, cluster.rank(), 1))
+        torch.manual_seed(_seed(self.seed, epoch, cluster.rank(), 2))  # for dropout
         averaged, current = _floats(self.average), _floats(self.model)
         self.model.train()
         for step, indices in enumerate(progress(batches, title), start=epoch * len(batches)):
@@ -84,26 +100,35 @@ class Trainer:
                 torch._foreach_lerp_(averaged, current, 1 / max(1.0, memory))
             yield loss.detach()
 
-    def fit(self, validation: Task | None = None, resume: Path | None = None, title: str = "Training") -> History:
+    def validate(self, task: Task) -> float:
+        """Each process predicts for its own share of the images."""
+        self.average.eval()
+        own = cluster.share(torch.arange(len(task)))
+        parts = [task.predict(lambda inputs: self.average(inputs.to(self.device)), own)] if len(own) else []
+        return task.score(torch.cat([part for parts in cluster.gather(parts) for part in parts]))[task.metric]
+
+    def fit(self, validation: Task | None = None, resume: Checkpoint | None = None, title: str = "Training") -> History:
         """Train to the recipe's last epoch, saving to and continuing from `resume`. The model ends on the CPU."""
         state = nn.ModuleList([self.model, self.average] if self.recipe.average else [self.model])
-        history = checkpoint.restore(resume, state, self.optimiser) if resume and resume.exists() else []
+        history = resume.restore(state, self.optimiser) if resume else []
+        if history:
+            say(f"{title}: continuing after epoch {len(history)}")
         for epoch in range(len(history), self.recipe.epochs):
             label, start = f"{title}, epoch {epoch + 1}/{self.recipe.epochs}", time.perf_counter()
-            loss = torch.stack(list(self.steps(epoch, label))).mean().item()
+            loss = float(np.mean(cluster.gather(torch.stack(list(self.steps(epoch, label))).mean().item())))
+            cluster.broadcast(_floats(state))  # each process has its own BatchNorm statistics
             if not (math.isfinite(loss) and all(value.isfinite().all() for value in _floats(self.model))):
-                kept = f" The checkpoint of epoch {epoch} is kept in {resume}." if resume and epoch else ""
+                kept = f" The checkpoint of epoch {epoch} is kept in {resume.path}." if resume and epoch else ""
                 raise UserError(f"{label}: training diverged. Lower the learning rate (--lr).{kept}")
             history.append({"loss": loss})
             if validation:
-                self.average.eval()
-                predictions = validation.predict(lambda inputs: self.average(inputs.to(self.device)))
-                history[-1]["val"] = validation.score(predictions)[validation.metric]
-            if resume:
-                checkpoint.write(resume, state, self.optimiser, history)
+                history[-1]["val"] = self.validate(validation)
+            if resume and cluster.rank() == 0:
+                resume.write(state, self.optimiser, history)
             scored = f", val {validation.metric} {history[-1]['val']:.1f}" if validation else ""
             say(f"{label}: loss {loss:.3f}{scored} ({time.perf_counter() - start:.0f} s)")
         self.model.load_state_dict(self.average.state_dict())
         self.model.zero_grad()
         self.model.to("cpu", memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
+        update_card(self.model, trained="all", class_names=tuple(self.task.classes))
         return history

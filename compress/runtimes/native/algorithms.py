@@ -24,7 +24,7 @@ def _sigmoid(v: hl.Expr) -> hl.Expr:
 
 ACTIVATIONS: dict[str, Callable[[hl.Expr], hl.Expr]] = {
     "relu": lambda v: hl.max(v, 0),
-    "relu6": lambda v: hl.reinterpret(hl.Float(32), hl.clamp(hl.reinterpret(hl.Int(32), v), 0, 0x40C00000)) if __import__("os").environ.get("IR") else hl.clamp(v, 0, 6),
+    "relu6": lambda v: hl.clamp(v, 0, 6),
     "sigmoid": _sigmoid,
     "silu": lambda v: v * _sigmoid(v),
     "tanh": lambda v: 2 * _sigmoid(2 * v) - 1,

@@ -3,16 +3,16 @@
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from compress.console import progress
 from compress.graph.trace import Graph, trace
+from compress.runtimes.base import Job
 from compress.runtimes.native import compiler, passes, tiling, weights
 from compress.runtimes.native.fusion import Kernel, fuse
 from compress.runtimes.native.lower import Ranges, lower
 from compress.runtimes.native.nodes import Node
-from compress.runtimes.native.targets import Target
+from compress.runtimes.native.targets import Target, resolve
 
 Place = tuple[str, int]  # "input", "output", "weights" or "arena", and a byte offset into it
 
@@ -31,6 +31,7 @@ class Program:
     target: Target
     input_shape: tuple[int, ...]  # of one image
     output_shape: tuple[int, ...]
+    precision: str = "fp32"
     steps: list[Step] = field(default_factory=list)
     objects: dict[str, bytes] = field(default_factory=dict)
     weights: bytearray = field(default_factory=bytearray)
@@ -42,11 +43,11 @@ class Program:
         return "weights", len(self.weights) - array.nbytes
 
 
-def _ranges(model: nn.Module, graph: Graph, calibration: list[np.ndarray]) -> Ranges:
+def _ranges(model: nn.Module, graph: Graph, calibration: Tensor) -> Ranges:
     read = {source for op in graph.ops if op.macs and not op.depthwise for source in op.inputs}
     read |= {op.inputs[0] for op in read if op.kind in ("pad", "flatten")}
     ranges: Ranges = {}
-    for images in (piece for batch in calibration for piece in torch.tensor(batch).split(8)):
+    for images in calibration.split(8):
         for op, seen in zip(graph.ops, trace(model, images, keep_values=True).ops, strict=True):
             if op in read and seen.value is not None:
                 sides = [axis for axis in range(seen.value.ndim) if axis != 1]
@@ -73,17 +74,16 @@ def _allocate(kernels: list[Kernel], program: Program) -> dict[Node, Place]:
     return places | {kernels[-1].output: ("output", 0)}
 
 
-def build(
-    model: nn.Module, example: Tensor, target: Target, threads: int = 1, calibration: list[np.ndarray] | None = None
-) -> Program:
-    """Compile `model` for images of `example`'s size: to int8 if there is `calibration`, and otherwise to fp32."""
-    graph = trace(model, example[:1])
-    output = lower(graph, _ranges(model, graph, calibration or []))
+def compile_program(job: Job, precision: str) -> Program:
+    target, threads, graph = resolve(job.target), job.threads, trace(job.model, job.example[:1])
+    calibration = job.calibration if precision == "int8" else None
+    output = lower(graph, {} if calibration is None else _ranges(job.model, graph, calibration))
     passes.fold_affines(output)
     passes.pad_dense_windows(output)
     passes.quantise(output, target)
     kernels = fuse(output)
-    program = Program(target, tuple(example.shape[1:]), graph.outputs[0].shape[1:])
+    program = Program(target, tuple(job.example.shape[1:]), job.output_shape)
+    program.precision = "int8" if any("rescale" in node.arrays for kernel in kernels for node in kernel.nodes) else "fp32"
     places = _allocate(kernels, program)
     for kernel in progress(kernels, "Compiling kernels"):
         arrays = weights.pack(kernel, target)

@@ -1,6 +1,5 @@
 """The CPUs that kernels are compiled for."""
 
-import os
 from dataclasses import dataclass
 
 import halide as hl
@@ -16,6 +15,15 @@ TARGETS = {
     "x86-64-avx512-vnni": f"x86-64-linux-{_AVX512}-avx512_cannonlake-avx512_zen4",
     "arm64": "arm-64-linux",
     "arm64-dotprod": "arm-64-linux-arm_dot_prod",
+}
+
+# What a CPU needs to run each target's code, by NumPy's names. The best of each architecture comes first.
+NEEDS = {
+    "x86-64-avx512-vnni": ("AVX512_ICL", "AVX512BF16"),
+    "x86-64-avx512": ("AVX512_SKX",),
+    "x86-64-avx2": ("AVX2", "FMA3", "F16C"),
+    "arm64-dotprod": ("ASIMDDP",),
+    "arm64": ("ASIMD",),
 }
 
 
@@ -35,10 +43,8 @@ class Target:
         return -(-channels // self.lanes) * self.lanes
 
 
-def resolve(name: str | None = None) -> Target:
-    """By default this CPU, or the target that the environment variable COMPRESS_TARGET holds it to."""
-    name = check_choice("target", name or os.environ.get("COMPRESS_TARGET", "host"), TARGETS)
-    target = hl.Target(TARGETS[name])
+def resolve(name: str) -> Target:
+    target = hl.Target(TARGETS[check_choice("target", name, TARGETS)])
     features = set(target.to_string().split("-"))
     lanes = target.natural_vector_size(hl.Float(32))
     if "x86" not in features:

@@ -1,0 +1,42 @@
+"""Native code, linked in this process by LLVM, so that no C toolchain is needed."""
+
+import ctypes
+import itertools
+import threading
+from collections.abc import Sequence
+from functools import cache
+
+from llvmlite import binding as llvm
+
+from compress.engines import Artefact, Engine
+from compress.engines.native import ENTRY, Bundle, Executable, Function
+
+_numbers = itertools.count()
+_linking = threading.Lock()
+
+
+@cache
+def _linker(runtime: bytes) -> llvm.LLJIT:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    linker = llvm.create_lljit_compiler(use_jit_link=True)
+    builder = llvm.JITLibraryBuilder().add_object_img(runtime).add_current_process().export_symbol("halide_malloc")
+    # Never unloaded: its worker threads outlive the interpreter.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((linker, builder.link(linker, "halide"))))
+    return linker
+
+
+def link(bundle: Bundle, exports: Sequence[str] = ()) -> Executable:
+    builder = llvm.JITLibraryBuilder().add_jit_library("halide").add_current_process()
+    for code in bundle.objects:
+        builder.add_object_img(code)
+    for name in (ENTRY, *exports):
+        builder.export_symbol(name)
+    with _linking:
+        library = builder.link(_linker(bundle.runtime), f"model{next(_numbers)}")
+    return Executable(bundle, library, Function(library[ENTRY]))
+
+
+def load(artefact: Artefact) -> Engine:
+    bundle = Bundle.read(artefact.path)
+    return Engine(link(bundle), bundle.facts["precision"])

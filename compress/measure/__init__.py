@@ -1,0 +1,1 @@
+"""Accuracy, counts and latency, as records."""

@@ -1,0 +1,33 @@
+"""The output layer: how many classes it tells apart, and a new one for other classes."""
+
+import torch
+from torch import Tensor, nn
+
+from compress.card import Select, card_of, update_card
+from compress.errors import UserError
+from compress.graph.trace import trace
+from compress.methods import edits
+
+BOX_CHANNELS = {"classify": 0, "detect": 4}
+
+
+def class_count(model: nn.Module, example: Tensor) -> int:
+    outputs = trace(model, example).outputs
+    boxes = BOX_CHANNELS[card_of(model).task]
+    if len(outputs) != 1 or len(outputs[0].shape) != (4 if boxes else 2):
+        shapes = " and ".join("×".join(map(str, op.shape)) for op in outputs)
+        raise UserError(f"A classifier must return one N×classes tensor, but for one image this model returns {shapes}.")
+    return outputs[0].channels - boxes
+
+
+@torch.no_grad()
+def replace_head(model: nn.Module, example: Tensor, classes: int) -> None:
+    """In place. A detector keeps its box regression, and the prior in its bias."""
+    graph, card = trace(model, example), card_of(model)
+    head = next((op for op in reversed(graph.ops) if op.macs), graph.ops[0])
+    if not graph.editable(head) or head.channels != graph.outputs[0].channels or graph.follower(head, "norm"):
+        raise UserError(f"This model's output layer cannot be replaced. Build it with {classes} classes.")
+    kept = range(head.channels - BOX_CHANNELS[card.task], head.channels)
+    layer = edits.apply(model, Select(layer=head.layer, outputs=(*[0] * classes, *kept)))
+    layer.get_parameter("weight")[:classes].normal_(std=0.01)
+    update_card(model, class_names=None, trained="none" if card.trained == "none" else "backbone")

@@ -1,0 +1,44 @@
+"""The time of each kernel inside a whole run, and the most that this core can do."""
+
+import time
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import nn
+
+from compress.engines import native_llvm
+from compress.engines.native import Function
+from compress.runtimes.base import Job
+from compress.runtimes.native.build import bundle
+from compress.runtimes.native.program import compile_program
+from compress.store.results import Layer
+
+RUNS = 100
+
+
+def profile(job: Job, precision: str, seconds: float = 1.0) -> list[Layer]:
+    """Kernels run in their real order, so each finds the caches as it would."""
+    program = compile_program(job, precision)
+    entries = {f"step{number}": [step] for number, step in enumerate(program.steps)}
+    executable = native_llvm.link(bundle(program, entries), list(entries))
+    calls = [Function(executable.library[name]) for name in entries]  # type: ignore[index]
+    image, output = job.example[:1].numpy(), np.empty(program.output_shape, np.float32)
+    addresses = image.ctypes.data, output.ctypes.data, *executable.memory()
+    marks, deadline = list[list[float]](), time.perf_counter() + seconds
+    while len(marks) < 5 or (len(marks) < RUNS and time.perf_counter() < deadline):
+        marks.append([time.perf_counter(), *(call(*addresses) or time.perf_counter() for call in calls)])
+    medians = np.median(np.diff(marks), axis=0) * 1000
+    return [
+        Layer(layers=step.layers, operators=step.operators, macs=step.macs, ms=round(ms, 4))
+        for step, ms in zip(program.steps, medians.tolist(), strict=True)
+    ]
+
+
+def peak_macs_per_ms(job: Job, precision: str) -> float:
+    """The best rate of large pointwise convolutions whose operands stay in cache."""
+    with torch.random.fork_rng(devices=[]):
+        probe = nn.Sequential(*(nn.Conv2d(*widths, 1) for widths in ((1, 384), (384, 384), (384, 768), (768, 192))))
+        images = torch.randn(1, 1, 12, 14)
+    layers = profile(replace(job, model=probe, example=images, calibration=images), precision)
+    return max(layer.macs / layer.ms for layer in layers if layer.macs)

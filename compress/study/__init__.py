@@ -1,0 +1,1 @@
+"""Runs and searches, built from all the other packages."""

@@ -1,0 +1,130 @@
+"""What a study compares, and how: the contents of a study file."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from compress.card import TaskName
+from compress.data import NAMED
+from compress.files import parse, validate
+from compress.methods import METHODS, check_options
+from compress.methods.base import Options
+from compress.models import runs_user_code
+from compress.store.results import BASELINE, Published
+from compress.study.network import Network
+from compress.tasks.recipes import Recipe, recipe_for
+
+ORIGINAL = "original"
+
+
+class Variant(Options):
+    name: str = ""  # by default, its method
+    method: str = ""  # or several, joined by "+"
+    # A variant may also be another network, or be trained in another way.
+    model: str | None = None
+    size: int | str | None = None
+    form: str | None = None
+    training: dict[str, Any] = {}
+
+    @property
+    def title(self) -> str:
+        return self.name or self.method
+
+    @property
+    def methods(self) -> list[str]:
+        return [method.strip() for method in self.method.split("+") if method.strip()]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.title:
+            raise ValueError("a variant needs a method or a name")
+        for method in self.methods:
+            check_options(method, self.options_for(method))
+        return self
+
+    def options_for(self, method: str) -> Options:
+        options = self.model_dump(include=set(Options.model_fields))
+        if len(self.methods) > 1 and method in METHODS and not METHODS[method].budgeted:
+            options["macs"] = None
+        return Options(**options)
+
+
+class Study(Network):
+    data: str | None = None
+    variants: tuple[Variant, ...] = tuple(Variant(method=method) for method in METHODS)
+    from_scratch: bool = False  # the papers' protocol, and the default of each variant's own setting
+    distil: bool = True
+    recipe: str = "default"
+    epochs: PositiveInt | None = None  # of each variant, and of the baseline beside them
+    original_epochs: NonNegativeInt | None = None  # of the model that they all start from
+    training: dict[str, Any] = {}  # changes to the recipe
+    seed: NonNegativeInt = 0
+    seeds: PositiveInt = 1
+    runtimes: tuple[str, ...] = ()
+    precisions: tuple[str, ...] = ("fp32",)
+    threads: PositiveInt = 1
+    seconds: PositiveFloat | None = None  # the time budget of the latency measurement
+    label: str | None = None
+    published: dict[str, Published] = {}  # by variant
+
+    @model_validator(mode="before")
+    @classmethod
+    def _methods_are_variants(cls, content: Any) -> Any:
+        if not isinstance(content, dict) or "methods" not in content:
+            return content
+        methods, others = content["methods"], content.get("variants", [])
+        names = methods.split(",") if isinstance(methods, str) else methods
+        if not isinstance(names, list) or not isinstance(others, list):
+            raise ValueError('methods and variants must be lists, such as methods = ["ghost-pe", "l1"]')
+        rest = {key: value for key, value in content.items() if key != "methods"}
+        return rest | {"variants": [*({"method": name} for name in names), *others]}
+
+    @field_validator("variants")
+    @classmethod
+    def _distinct(cls, variants: tuple[Variant, ...]) -> tuple[Variant, ...]:
+        names = [BASELINE, ORIGINAL, *(folder_name(variant.title) for variant in variants)]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"the name '{repeated[0]}' is taken. Give each variant its own `name`")
+        return variants
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.from_scratch and (self.pretrained or self.weights):
+            raise ValueError("from_scratch discards trained weights. Drop it, or drop pretrained and weights")
+        if strays := self.published.keys() - {variant.title for variant in self.entrants()}:
+            raise ValueError(f"published has figures for '{min(strays)}', which is not a variant")
+        return self
+
+    def entrants(self) -> list[Variant]:
+        """The baseline, then the variants."""
+        return [
+            variant.model_copy(update={} if "from_scratch" in variant.model_fields_set else {"from_scratch": self.from_scratch})
+            for variant in (Variant(name=BASELINE), *self.variants)
+        ]
+
+    def network_for(self, variant: Variant) -> Network:
+        own = variant.model_dump(include={"model", "size", "form"}, exclude_none=True)
+        return Network(**self.model_dump(include=set(Network.model_fields)) | own)
+
+    def recipe_for(self, variant: Variant, task: TaskName) -> Recipe:
+        changes = self.training | ({"epochs": self.epochs} if self.epochs else {}) | variant.training
+        return recipe_for(task, self.recipe, **changes)
+
+
+def folder_name(title: str) -> str:
+    return re.sub(r"[^\w+-]+", "_", title.lower())
+
+
+def read_study(path: Path) -> dict[str, Any]:
+    """The checked contents of a study file, with its paths taken as relative to the file."""
+    content = parse(path, tomllib.loads)
+    study = validate(Study, content, path)
+    paths = {
+        "data": study.data not in NAMED,
+        "weights": True,
+        "model": study.model and (runs_user_code(study.model) or (path.parent / study.model).is_dir()),
+    }
+    return content | {key: str(path.parent / Path(content[key]).expanduser()) for key in paths if paths[key] and key in content}
