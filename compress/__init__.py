@@ -17,7 +17,7 @@ _HOMES = {
     "compile": "runtimes",
     "decode": "tasks.centres",
 }
-__all__ = ["UserError", *_HOMES]  # noqa: PLE0604
+__all__ = ["UserError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

@@ -21,6 +21,16 @@ def say(message: str) -> None:
 
 
 @contextlib.contextmanager
+def hushed() -> Iterator[None]:
+    """For rehearsals, whose remarks would be repeats."""
+    before, stderr.quiet = stderr.quiet, True
+    try:
+        yield
+    finally:
+        stderr.quiet = before
+
+
+@contextlib.contextmanager
 def library_logs_silenced() -> Iterator[None]:
     """Quantisers print banners and progress bars, partly on standard output."""
     logging.disable(logging.WARNING)

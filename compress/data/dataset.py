@@ -25,7 +25,9 @@ Corners = tuple[float, float, float, float]  # left, top, right, bottom, in pixe
 class Box:
     label: str
     corners: Corners
-    ignore: bool = False  # VOC's "difficult" or COCO's "iscrowd": finding it earns nothing, and missing it costs nothing
+    ignore: bool = (
+        False  # VOC's "difficult" or COCO's "iscrowd": finding it earns nothing, and missing it costs nothing
+    )
 
 
 @dataclass(frozen=True, slots=True)

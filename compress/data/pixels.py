@@ -87,4 +87,3 @@ class Pixels:
         height, width = self.preprocess.size
         top, left = (self.canvases.shape[1] - height) // 2, (self.canvases.shape[2] - width) // 2
         return self.normalise(self.take(indices)[:, :, top : top + height, left : left + width])
-

@@ -73,7 +73,9 @@ def _read_year(year: Path, root: Path, pooled: bool, splits: dict[str, list[Samp
             notes["entries ignored, lacking an image or its annotation"] += 1
             continue
         boxes = clean_boxes(_boxes(annotations[stem]), displayed_size(images[stem]), notes)
-        splits.setdefault(split, []).append(Sample(images[stem].relative_to(root).as_posix(), images[stem], boxes=boxes))
+        splits.setdefault(split, []).append(
+            Sample(images[stem].relative_to(root).as_posix(), images[stem], boxes=boxes)
+        )
 
 
 def read(root: Path) -> Dataset | None:
@@ -92,6 +94,8 @@ def read(root: Path) -> Dataset | None:
         found: dict[str, list[Sample]] = {}
         _read_year(year, root, len(years) > 1, found, notes)
         for split, samples in found.items():  # the "years" may be train/, val/ and test/
-            splits.setdefault(SPLIT_ALIASES.get(year.name.lower(), split) if year != root else split, []).extend(samples)
+            splits.setdefault(SPLIT_ALIASES.get(year.name.lower(), split) if year != root else split, []).extend(
+                samples
+            )
     classes = sorted({box.label for samples in splits.values() for sample in samples for box in sample.boxes})
     return Dataset(root.name, "detect", classes, splits, notes)

@@ -193,7 +193,11 @@ def reshaped(input: Op, shape: tuple[int, ...]) -> Op | list[Op] | None:
         return Op("flatten", [input])
     if input.attrs.get("dims") == {1, 2} and (grouped := input.inputs[0]).attrs.get("function") in RESHAPES:
         source = grouped.inputs[0]  # view, transpose and view again is how a channel shuffle is usually written
-        if source.shape == shape and len(shape) == 4 and (grouped.shape[0], *grouped.shape[3:]) == (shape[0], *shape[2:]):
+        if (
+            source.shape == shape
+            and len(shape) == 4
+            and (grouped.shape[0], *grouped.shape[3:]) == (shape[0], *shape[2:])
+        ):
             return _shuffle(source, grouped.shape[1])
     return None
 

@@ -42,13 +42,17 @@ class Corpus:
         task = self.task(model, split)
         return task.score(task.predict(model))
 
-    def calibration(self, model: nn.Module) -> Tensor:
+    def calibration(self, model: nn.Module, most: int = 1024) -> Tensor:
         """The same training images each time, as the network sees them: as many as a fixed budget of pixels allows."""
         samples, preprocess = self.dataset.split("train"), preprocess_of(model)
-        count = min(1024, max(16, CALIBRATION_PIXELS // math.prod(preprocess.size)))
+        count = min(most, max(16, CALIBRATION_PIXELS // math.prod(preprocess.size)))
         chosen = np.random.default_rng(0).permutation(len(samples))[:count]
         pixels = Pixels.decode([samples[index].image for index in chosen], preprocess)
         return pixels.inputs(torch.arange(len(pixels)))
+
+    def quantisation_images(self, model: nn.Module) -> Tensor:
+        """Ranges settle on fewer images than a regression needs."""
+        return self.calibration(model, 128)
 
     @cached_property
     def fingerprint(self) -> str:

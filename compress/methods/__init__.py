@@ -45,6 +45,8 @@ def check_options(method: str, options: Options) -> Method:
     chosen = METHODS[check_choice("method", method, METHODS)]
     if options.macs is not None and not chosen.budgeted:
         raise UserError(f"--macs applies to l1 and width. For {method}, choose how much to swap with --layers.")
+    if options.keep is not None and (method != "l1" or options.macs is not None):
+        raise UserError("keep applies to l1, in place of macs. Drop one of them.")
     return chosen
 
 
@@ -78,7 +80,7 @@ def _ghost_share(model: nn.Module, example: Tensor) -> float:
 def operate(model: nn.Module, method: str, example: Tensor, options: Options, images: Tensor | None = None) -> Surgery:
     """Swap a copy of `model`, and refit it on `images` if it inherits weights."""
     chosen = check_options(method, options)
-    if chosen.budgeted and options.macs is None:
+    if chosen.budgeted and options.macs is None and options.keep is None:
         options = options.model_copy(update={"macs": _ghost_share(model, example)})
     inherits = chosen.inherits and not options.from_scratch
     surgery = Surgery(copy.deepcopy(model) if inherits else reinitialised(model), example, options)
@@ -114,7 +116,9 @@ def swap(
     `options` are the fields of `Options`: layers, macs, from_scratch and the settings of the blocks.
     """
     images = stack_batches(calibration, example)
-    return operate(model, method, example, validate(Options, options, "swap"), images if images is None else images.to(example)).model
+    return operate(
+        model, method, example, validate(Options, options, "swap"), images if images is None else images.to(example)
+    ).model
 
 
 @torch.no_grad()

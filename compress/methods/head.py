@@ -16,7 +16,9 @@ def class_count(model: nn.Module, example: Tensor) -> int:
     boxes = BOX_CHANNELS[card_of(model).task]
     if len(outputs) != 1 or len(outputs[0].shape) != (4 if boxes else 2):
         shapes = " and ".join("×".join(map(str, op.shape)) for op in outputs)
-        raise UserError(f"A classifier must return one N×classes tensor, but for one image this model returns {shapes}.")
+        raise UserError(
+            f"A classifier must return one N×classes tensor, but for one image this model returns {shapes}."
+        )
     return outputs[0].channels - boxes
 
 

@@ -28,7 +28,12 @@ def swap(surgery: Surgery) -> None:
 
     def decide(coupling: Coupling) -> np.ndarray:
         for layers in candidates:
-            alive = pruning.to_budget(surgery, coupling, pruning.scoped_groups(surgery, coupling, layers), worth(coupling))
+            groups, norms = pruning.scoped_groups(surgery, coupling, layers), worth(coupling)
+            if surgery.options.keep:
+                return pruning.to_width(
+                    coupling, [pruning.ranked(group, norms) for group in groups], surgery.options.keep
+                )
+            alive = pruning.to_budget(surgery, coupling, groups, norms)
             if pruning.reaches_budget(surgery, coupling, alive):
                 break
         return alive

@@ -29,15 +29,19 @@ def macs_with(coupling: Coupling, alive: np.ndarray, total: int) -> float:
     return total
 
 
+def ranked(group: np.ndarray, worth: np.ndarray) -> np.ndarray:
+    return group[np.argsort(-worth[group], kind="stable")]
+
+
 def to_budget(surgery: Surgery, coupling: Coupling, groups: list[np.ndarray], worth: np.ndarray) -> np.ndarray:
     """Which bundles stay. All groups shrink by about the same share, each losing its least worthy bundles."""
     assert surgery.options.macs is not None
     total = sum(op.macs for op in surgery.graph.ops)
     steps = []
     for group in groups:
-        ranked = group[np.argsort(-worth[group], kind="stable")]
+        order = ranked(group, worth)
         # Dead channels go first, whatever share of their group they are.
-        steps += [(worth[ranked[size]] > 0, -size / len(group), ranked[size:]) for size in _widths(len(group))]
+        steps += [(worth[order[size]] > 0, -size / len(group), order[size:]) for size in _widths(len(group))]
     steps.sort(key=lambda step: step[:2])
     alive, budget, macs = np.ones_like(coupling.frozen), surgery.options.macs * total, float(total)
     for floor in (OVERSHOOT * budget, 0):

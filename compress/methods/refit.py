@@ -79,7 +79,9 @@ def refit(model: nn.Module, original: nn.Module, lineage: dict[str, tuple[str, T
 
     def remember(name: str, layer: nn.Conv2d | nn.Linear, _: object, y: Tensor) -> None:
         image, row, column = _positions(y.shape)
-        outputs[name] = (y[image, :, row, column] if y.ndim == 4 else y[image]) - (0 if layer.bias is None else layer.bias)
+        outputs[name] = (y[image, :, row, column] if y.ndim == 4 else y[image]) - (
+            0 if layer.bias is None else layer.bias
+        )
 
     graph = trace(model, images[:1], training_outputs=True)
     with evaluating(original), evaluating(model), contextlib.ExitStack() as hooks:

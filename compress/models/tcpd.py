@@ -60,7 +60,9 @@ class Suppress(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.mask = nn.Sequential(ConvUnit(width, width, 5, groups=width, act="relu"), ConvUnit(width, width, act="relu"))
+        self.mask = nn.Sequential(
+            ConvUnit(width, width, 5, groups=width, act="relu"), ConvUnit(width, width, act="relu")
+        )
         self.gate = ConvUnit(width, width, act="sigmoid")
         self.foreground = nn.Conv2d(width, 1, 1)
 

@@ -40,6 +40,9 @@ def from_timm(name: str, classes: int | None, size: Size | None, pretrained: boo
     with downloading(name, pretrained):
         model = timm.create_model(name, pretrained=pretrained, num_classes=classes)
     config = model.pretrained_cfg
+    head = model.get_classifier()
+    if classes not in (None, config["num_classes"]) and isinstance(head, nn.Linear):
+        nn.init.normal_(head.weight, std=0.01)  # timm's scale grows as classes get fewer, and wrecks a fine-tuning
     return model, Preprocess(
         size=size or config["input_size"][1:],
         crop=config["crop_pct"],

@@ -47,6 +47,12 @@ def build(job: Job, runtime: str, precision: str) -> Artefact:
     return import_module(f"{__name__}.{RUNTIMES[runtime]}").build(job, precision)
 
 
+def files_of(artefact: Artefact) -> list[Path]:
+    """OpenVINO keeps its weights in a second file, and PyTorch's artefact is a folder."""
+    path = Path(artefact.path)
+    return sorted(path.iterdir()) if path.is_dir() else [path, *[path.with_suffix(".bin")] * (path.suffix == ".xml")]
+
+
 def compile(
     model: nn.Module,
     example: Tensor,

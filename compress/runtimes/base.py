@@ -86,5 +86,7 @@ class Compiled:
         images = np.require(images, np.float32, "CAW")
         if len(images) == size:
             return self.engine.run(images)
-        batches = (images.take(range(start, start + size), axis=0, mode="wrap") for start in range(0, len(images), size))
+        batches = (
+            images.take(range(start, start + size), axis=0, mode="wrap") for start in range(0, len(images), size)
+        )
         return np.concatenate([self.engine.run(batch) for batch in batches])[: len(images)]

@@ -15,6 +15,7 @@ from compress.card import card_of
 from compress.errors import UserError, first_line
 
 OPSET = 17
+METADATA = {"task", "preprocess", "class_names"}  # what an exported model carries of its card
 
 
 class _SpeltOutShuffle(TorchFunctionMode):
@@ -36,6 +37,6 @@ def export_onnx(model: nn.Module, example: Tensor, path: Path, *, any_batch: boo
     except RuntimeError as error:
         raise UserError(f"This model cannot be exported to ONNX: {first_line(error)}.") from error
     proto = onnx.load_from_string(buffer.getvalue())
-    card = card_of(model).model_dump_json(include={"task", "preprocess", "class_names"})
+    card = card_of(model).model_dump_json(include=METADATA)
     onnx.helper.set_model_props(proto, {"compress": card})
     path.write_bytes(proto.SerializeToString())

@@ -65,7 +65,9 @@ def load(path: str | Path, base: nn.Module | None = None, *, trust_code: bool = 
         for edit in card.edits[len(card_of(model).edits) :]:
             edits.apply(model, edit)
     except (AttributeError, AssertionError, LookupError, TypeError, ValueError, RuntimeError) as error:
-        raise UserError(f"The edits in {path / CARD} do not fit the model they start from: {first_line(error)}.") from error
+        raise UserError(
+            f"The edits in {path / CARD} do not fit the model they start from: {first_line(error)}."
+        ) from error
     load_weights(model, path / WEIGHTS)
     set_card(model, card)
     return model.eval()

@@ -19,6 +19,10 @@ from compress.tasks import check_task
 DEFAULT_MODELS = {"classify": "mobilenet-v2", "detect": "tcpd"}
 
 
+def is_folder(name: str) -> bool:
+    return name not in MODELS and Path(name).is_dir()
+
+
 class Network(Record):
     model: str | None = None  # by default, the one that suits the data
     classes: PositiveInt | None = None
@@ -40,7 +44,7 @@ class Network(Record):
         """`dataset` supplies the classes and the size that were not given."""
         torch.manual_seed(seed)
         name = self.model or DEFAULT_MODELS[dataset.task if dataset else "classify"]
-        if name not in MODELS and Path(name).is_dir():
+        if is_folder(name):
             model = self._folder(Path(name), trust_code)
         else:
             if dataset:
@@ -51,7 +55,9 @@ class Network(Record):
         if self.width is None:
             return model
         if card_of(model).trained != "none":
-            raise UserError("--width starts from new weights. To narrow a trained model, use `compress swap --method l1`.")
+            raise UserError(
+                "--width starts from new weights. To narrow a trained model, use `compress swap --method l1`."
+            )
         return narrow(model, example_for(model), self.width)
 
 
@@ -64,7 +70,9 @@ def name_classes(model: nn.Module, dataset: Dataset, *, retrain: bool) -> None:
     outputs = class_count(model, example_for(model))
     if card.class_names or outputs != len(dataset.classes):
         if not retrain:
-            raise UserError(f"The model has {outputs} classes and {dataset.name} has {len(dataset.classes)}. Train it first.")
+            raise UserError(
+                f"The model has {outputs} classes and {dataset.name} has {len(dataset.classes)}. Train it first."
+            )
         say(f"{dataset.name} has other classes than the model: giving it a new output layer.")
         replace_head(model, example_for(model), len(dataset.classes))
     update_card(model, class_names=tuple(dataset.classes))

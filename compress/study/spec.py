@@ -5,11 +5,12 @@ import tomllib
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from compress.card import TaskName
 from compress.data import NAMED
 from compress.files import parse, validate
+from compress.measure.latency import Bench
 from compress.methods import METHODS, check_options
 from compress.methods.base import Options
 from compress.models import runs_user_code
@@ -48,11 +49,11 @@ class Variant(Options):
     def options_for(self, method: str) -> Options:
         options = self.model_dump(include=set(Options.model_fields))
         if len(self.methods) > 1 and method in METHODS and not METHODS[method].budgeted:
-            options["macs"] = None
+            options["macs"] = options["keep"] = None
         return Options(**options)
 
 
-class Study(Network):
+class Study(Network, Bench):
     data: str | None = None
     variants: tuple[Variant, ...] = tuple(Variant(method=method) for method in METHODS)
     from_scratch: bool = False  # the papers' protocol, and the default of each variant's own setting
@@ -63,11 +64,6 @@ class Study(Network):
     training: dict[str, Any] = {}  # changes to the recipe
     seed: NonNegativeInt = 0
     seeds: PositiveInt = 1
-    runtimes: tuple[str, ...] = ()
-    precisions: tuple[str, ...] = ("fp32",)
-    threads: PositiveInt = 1
-    seconds: PositiveFloat | None = None  # the time budget of the latency measurement
-    label: str | None = None
     published: dict[str, Published] = {}  # by variant
 
     @model_validator(mode="before")
@@ -101,7 +97,9 @@ class Study(Network):
     def entrants(self) -> list[Variant]:
         """The baseline, then the variants."""
         return [
-            variant.model_copy(update={} if "from_scratch" in variant.model_fields_set else {"from_scratch": self.from_scratch})
+            variant.model_copy(
+                update={} if "from_scratch" in variant.model_fields_set else {"from_scratch": self.from_scratch}
+            )
             for variant in (Variant(name=BASELINE), *self.variants)
         ]
 
@@ -127,4 +125,6 @@ def read_study(path: Path) -> dict[str, Any]:
         "weights": True,
         "model": study.model and (runs_user_code(study.model) or (path.parent / study.model).is_dir()),
     }
-    return content | {key: str(path.parent / Path(content[key]).expanduser()) for key in paths if paths[key] and key in content}
+    return content | {
+        key: str(path.parent / Path(content[key]).expanduser()) for key in paths if paths[key] and key in content
+    }

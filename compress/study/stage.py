@@ -66,7 +66,7 @@ class Stage:
         held_out = corpus.task(self.parent)  # a damaged image is named now, and not after the last epoch
         torch.manual_seed(self.seed)
         model = self.prepare(self.parent)
-        start = corpus.score(model)[held_out.metric] if card_of(model).trained == "all" else None
+        start = held_out.headline(held_out.predict(model)) if card_of(model).trained == "all" else None
         trainer = Trainer(model, train, self.recipe, seed=self.seed, teacher=self.teacher)
         history = trainer.fit(validation, checkpoint, self.title)
         return model, Training(settings=checkpoint.settings, history=history, start=start)

@@ -2,29 +2,40 @@
 
 import copy
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from torch import nn
 
 from compress.card import card_of, example_for
+from compress.console import hushed
 from compress.measure.corpus import Corpus
 from compress.methods import operate, reinitialised
 from compress.methods.base import Options
+from compress.methods.plan import Plan, apply_plan
 from compress.store.results import BASELINE
 from compress.study.network import name_classes
 from compress.study.spec import ORIGINAL, Study, Variant, folder_name
 from compress.study.stage import Stage, Trained
 
 
-def build(variant: Variant, model: nn.Module, corpus: Corpus | None = None) -> nn.Module:
-    """The variant of `model` that training starts from. With data, what it inherits is refitted."""
+def build(
+    variant: Variant, model: nn.Module, corpus: Corpus | None = None, skipped: dict[str, str] | None = None
+) -> nn.Module:
+    """The variant of `model` that training starts from, refitted if there is data. `skipped` collects the reasons."""
     if not variant.methods:
         return reinitialised(model) if variant.from_scratch else copy.deepcopy(model)
     images = corpus.calibration(model) if corpus and not variant.from_scratch else None
     for method in variant.methods:
-        model = operate(model, method, example_for(model), variant.options_for(method), images).model
+        surgery = operate(model, method, example_for(model), variant.options_for(method), images)
+        model = surgery.model
+        if skipped is not None:
+            skipped |= surgery.skipped
     return model
+
+
+def follow(plan: Plan, model: nn.Module, corpus: Corpus | None = None) -> nn.Module:
+    return apply_plan(model, plan, example_for(model), corpus.calibration(model) if corpus else None)
 
 
 def stage_options(variant: Variant) -> dict[str, object]:
@@ -67,18 +78,30 @@ class Runner:
             self.originals[name] = stage.run(self.corpus, self.folder / name)
         return self.originals[name].model
 
-    def train(self) -> None:
-        models = [(variant, self._open(variant)) for variant in self.study.entrants()]
-        for variant, model in models:  # a mistake in the last variant is found before the first has trained
+    @cached_property
+    def _models(self) -> list[tuple[Variant, nn.Module]]:
+        return [(variant, self._open(variant)) for variant in self.study.entrants()]
+
+    def rehearse(self) -> None:
+        """Find a mistake in the last variant before the first has trained, and before anything is written."""
+        for variant, model in self._models:
             self.study.recipe_for(variant, self.corpus.dataset.task)
-            build(variant, model)
+            with hushed():
+                build(variant, model)
+
+    def train(self) -> None:
         for seed in range(self.study.seed, self.study.seed + self.study.seeds):
-            for variant, model in models:
+            for variant, model in self._models:
                 parent = self._parent(variant, model, seed)
                 recipe = self.study.recipe_for(variant, self.corpus.dataset.task)
                 prepare = partial(build, variant, corpus=self.corpus)
                 stage = Stage(variant.title, parent, prepare, recipe, seed, options=stage_options(variant))
-                if self.study.distil and variant.methods and not variant.from_scratch and card_of(parent).trained == "all":
+                if (
+                    self.study.distil
+                    and variant.methods
+                    and not variant.from_scratch
+                    and card_of(parent).trained == "all"
+                ):
                     stage = replace(stage, teacher=parent)
                 name = folder_name(variant.title)
                 if seed > self.study.seed:

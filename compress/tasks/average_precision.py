@@ -64,7 +64,9 @@ def _index(rows: np.ndarray, images: int, classes: int, sixth: str) -> COCO:
 class Coco:
     """pycocotools' matching of detections to truths, at the first `thresholds` IoUs of 0.5, 0.55 ... 0.95."""
 
-    def __init__(self, detections: np.ndarray, truths: np.ndarray, images: int, classes: int, thresholds: int = 10) -> None:
+    def __init__(
+        self, detections: np.ndarray, truths: np.ndarray, images: int, classes: int, thresholds: int = 10
+    ) -> None:
         with contextlib.redirect_stdout(io.StringIO()):
             indexes = _index(truths, images, classes, "iscrowd"), _index(detections, images, classes, "score")
             self.scorer = COCOeval(*indexes, "bbox")
@@ -77,7 +79,9 @@ class Coco:
     def precision(self, without: Iterable[int] = ()) -> np.ndarray:
         """By IoU, by recall in 101 steps and by class, `without` some images. NaN for a class with no truths."""
         left_out = set(without)
-        self.scorer.evalImgs = [match if match and match["image_id"] not in left_out else None for match in self.matches]
+        self.scorer.evalImgs = [
+            match if match and match["image_id"] not in left_out else None for match in self.matches
+        ]
         with contextlib.redirect_stdout(io.StringIO()):
             self.scorer.accumulate()
         precision = self.scorer.eval["precision"][..., 0, 0]

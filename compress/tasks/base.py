@@ -16,6 +16,7 @@ from compress.tasks.recipes import Recipe
 Forward = Callable[[Tensor], Any]
 Scores = dict[str, Any]
 BLOCKS = 20
+THRESHOLD = 0.3  # the least score of a detection that is shown
 BATCH_PIXELS = 1 << 18  # per batch when scoring
 
 
@@ -52,6 +53,10 @@ class Task(ABC):
     @abstractmethod
     def score(self, predictions: Tensor) -> Scores:
         """Percentages, for the predictions on every image."""
+
+    def headline(self, predictions: Tensor) -> float:
+        """The metric alone, which may be quicker to work out."""
+        return self.score(predictions)[self.metric]
 
     @abstractmethod
     def jackknife(self, predictions: Tensor) -> list[float]:

@@ -34,7 +34,9 @@ def _giou(maps: Tensor, targets: Targets) -> Tensor:
 def _distillation(maps: Tensor, teacher: Tensor) -> Tensor:
     """The teacher's scores are soft targets, and its boxes count as much as it is sure of them."""
     logits, scores = maps[:, :-4], teacher[:, :-4].sigmoid()
-    centres = F.binary_cross_entropy_with_logits(logits, scores, reduction="none") * (logits.sigmoid() - scores).square()
+    centres = (
+        F.binary_cross_entropy_with_logits(logits, scores, reduction="none") * (logits.sigmoid() - scores).square()
+    )
     boxes = (maps[:, -4:] - teacher[:, -4:]).abs() * scores.amax(dim=1, keepdim=True).square()
     return 4 * centres.sum() + 0.25 * boxes.sum()
 

@@ -55,7 +55,9 @@ class Detect(Task):
         slack = (canvas / 2 - reach).abs()  # how far a view can move and still fill, or hold, the canvas
         centre = canvas / 2 + slack * uniform(generator, -1, 1, count, 2)
         if size != frame:
-            chosen = objects[range(count), (uniform(generator, 1, 2, *objects.shape[:2]) * (objects[..., 4] >= 0)).argmax(1)]
+            chosen = objects[
+                range(count), (uniform(generator, 1, 2, *objects.shape[:2]) * (objects[..., 4] >= 0)).argmax(1)
+            ]
             near = (chosen[:, :2] + chosen[:, 2:4]) / 2 + reach * uniform(generator, -0.7, 0.7, count, 2)
             aimed = (chosen[:, 4:] >= 0) & (uniform(generator, 0, 1, count, 1) < ON_OBJECT)
             centre = torch.where(aimed, near.clamp(canvas / 2 - slack, canvas / 2 + slack), centre)
@@ -93,24 +95,33 @@ class Detect(Task):
         kept = (predictions[..., 4] > threshold) & (corners[..., 2:] > corners[..., :2]).all(dim=-1)
         return torch.cat([image, corners, predictions[..., 4:]], dim=-1)[kept].double().numpy()
 
-    def score(self, predictions: Tensor) -> Scores:
+    def _matched(self, predictions: Tensor, thresholds: int) -> average_precision.Coco:
         if np.all(self.truths[:, 5] == 1):
-            raise UserError(f"None of the {len(self)} images to score has a box, so mAP is undefined. Add labelled ones.")
-        detections = self._detections(predictions)
-        precision = average_precision.Coco(detections, self.truths, len(self), len(self.classes)).precision()
+            raise UserError(
+                f"None of the {len(self)} images to score has a box, so mAP is undefined. Add labelled ones."
+            )
+        return average_precision.Coco(
+            self._detections(predictions), self.truths, len(self), len(self.classes), thresholds
+        )
+
+    def headline(self, predictions: Tensor) -> float:
+        return 100 * float(np.nanmean(self._matched(predictions, 1).precision()))
+
+    def score(self, predictions: Tensor) -> Scores:
+        precision = self._matched(predictions, 10).precision()
         curves = {name: curve for name, curve in zip(self.classes, precision[0].T, strict=True) if curve[0] >= 0}
         return {
             "map50": 100 * float(np.nanmean(precision[0])),
             "map": 100 * float(np.nanmean(precision)),
-            **average_precision.voc(detections, self.truths),
+            **average_precision.voc(self._detections(predictions), self.truths),
             "ap50": {name: 100 * float(curve.mean()) for name, curve in curves.items()},
-            "precision": {name: curve.round(3).tolist() for name, curve in curves.items()},
+            "curves": {name: curve.round(3).tolist() for name, curve in curves.items()},
         }
 
     def jackknife(self, predictions: Tensor) -> list[float]:
         """Blocks are runs of neighbouring images, because the frames of one video succeed or fail together."""
         blocks = np.array_split(np.arange(len(self)), min(BLOCKS, len(self)))
-        scorer = average_precision.Coco(self._detections(predictions), self.truths, len(self), len(self.classes), 1)
+        scorer = self._matched(predictions, 1)
         return [100 * float(np.nanmean(scorer.precision(without=block))) for block in blocks]
 
     def describe(self, predictions: Tensor, threshold: float) -> list[dict[str, Any]]:

@@ -24,7 +24,9 @@ DEFAULT_SECONDS = 20.0
 def _spread(samples: Sequence[Sequence[Sequence[float]]]) -> float:
     """The largest standard deviation between processes of a log latency, less the drift that all share."""
     logs = np.log([[np.median(process) for process in own] for own in samples])
-    return float((logs - np.median(logs - logs.mean(axis=1, keepdims=True), axis=0) * (len(logs) > 1)).std(1, ddof=1).max())
+    return float(
+        (logs - np.median(logs - logs.mean(axis=1, keepdims=True), axis=0) * (len(logs) > 1)).std(1, ddof=1).max()
+    )
 
 
 def noise_warning(samples: Sequence[Sequence[Sequence[float]]]) -> str | None:
@@ -37,9 +39,17 @@ def noise_warning(samples: Sequence[Sequence[Sequence[float]]]) -> str | None:
     )
 
 
+def check_threads(threads: int) -> None:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    if threads > cores:
+        raise UserError(
+            f"Cannot time {threads} threads on the {cores} cores that this process may use. Lower --threads."
+        )
+
+
 def _worker(folder: Path, job: dict[str, Any], environment: Mapping[str, str]) -> list[dict[str, Any]]:
     (folder / "job.json").write_text(json.dumps(job))
-    paths = os.pathsep.join(filter(None, (str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH"))))
+    paths = os.pathsep.join(filter(None, (str(Path(__file__).absolute().parents[2]), os.environ.get("PYTHONPATH"))))
     done = subprocess.run(
         [sys.executable, "-m", "compress.timing.worker", "job.json", "answer.json"],
         cwd=folder,
@@ -63,9 +73,7 @@ def measure(
 
     The fewest processes run however long they take. `watch` wraps the loop over them, for a progress bar.
     """
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    if (threads := max(artefact.threads for artefact in artefacts)) > cores:
-        raise UserError(f"Cannot time {threads} threads on the {cores} cores that this process may use. Lower --threads.")
+    check_threads(max(artefact.threads for artefact in artefacts))
     samples: list[list[list[float]]] = [[] for _ in artefacts]
     facts: list[dict[str, Any]] = [{} for _ in artefacts]
     deadline = time.monotonic() + seconds

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save
 from torch import Tensor, nn, optim
 
 from compress.errors import UserError
-from compress.files import staged
+from compress.files import write_bytes
 from compress.store.versioned import VERSION, check_version
 
 History = list[dict[str, float]]  # the loss and the validation score of each finished epoch
@@ -38,8 +38,7 @@ class Checkpoint:
             tensors |= {f"{number}/{key}": value for key, value in state.items()}
         copies = {key: value.detach().cpu().contiguous().clone() for key, value in tensors.items()}
         run = json.dumps({"version": VERSION, "settings": self.settings, "history": history})
-        with staged(self.path) as scratch:
-            scratch.write_bytes(save(copies, {"run": run}))
+        write_bytes(self.path, save(copies, {"run": run}))
 
     def restore(self, modules: nn.Module, optimiser: optim.Optimizer) -> History:
         """The epochs that are done already: none, if there is no file yet."""

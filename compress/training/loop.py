@@ -105,7 +105,7 @@ class Trainer:
         self.average.eval()
         own = cluster.share(torch.arange(len(task)))
         parts = [task.predict(lambda inputs: self.average(inputs.to(self.device)), own)] if len(own) else []
-        return task.score(torch.cat([part for parts in cluster.gather(parts) for part in parts]))[task.metric]
+        return task.headline(torch.cat([part for parts in cluster.gather(parts) for part in parts]))
 
     def fit(self, validation: Task | None = None, resume: Checkpoint | None = None, title: str = "Training") -> History:
         """Train to the recipe's last epoch, saving to and continuing from `resume`. The model ends on the CPU."""

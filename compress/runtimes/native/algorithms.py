@@ -58,7 +58,9 @@ class Pipeline:
         self.flat = tiling.is_flat(self.kernel)
         self.weights = {key: self._buffer(array.dtype, array.shape[::-1]) for key, array in self.arrays.items()}
         for node in self.kernel.inputs:
-            self.funcs[node] = self._buffer(tiling.dtype(node, self.target), *self.geometry(node), aligned=not node.planar)
+            self.funcs[node] = self._buffer(
+                tiling.dtype(node, self.target), *self.geometry(node), aligned=not node.planar
+            )
         for stage in self.kernel.stages:
             self.funcs[stage.root] = self._stage(stage)
         self.output = self.funcs[self.kernel.output]
@@ -147,7 +149,9 @@ class Pipeline:
             *_, runs, tile, dot = self.arrays[node, f"weight{number}"].shape
             r = hl.RDom([(0, dot), (0, runs), (0, columns), (0, rows)])
             limit = source.channels if source.planar else self.target.padded(source.channels)
-            value = self.funcs[source][self._channel(node, f"read{number}", r.y, limit, dot) + r.x, *self._tap(node, r.z, r.w)]
+            value = self.funcs[source][
+                self._channel(node, f"read{number}", r.y, limit, dot) + r.x, *self._tap(node, r.z, r.w)
+            ]
             weight = self.weights[node, f"weight{number}"][r.x, c % tile, r.y, r.z, r.w, c // tile]
             if integer and self.target.weights == "int8":  # the form that Halide turns into a dot product
                 total[c, x, y] += hl.i32(hl.i16(value) * hl.i16(weight))
@@ -164,7 +168,9 @@ class Pipeline:
         total, (rows, columns) = hl.Func("window"), node.attrs["kernel"]
         r = hl.RDom([(0, columns), (0, rows)])
         value, in_column, in_row = self._nearest(node.inputs[0], *self._tap(node, r.x, r.y))
-        weight = self.weights[node, "weight"][c % self.target.lanes, r.x, hl.select(in_row, r.y, rows), c // self.target.lanes]
+        weight = self.weights[node, "weight"][
+            c % self.target.lanes, r.x, hl.select(in_row, r.y, rows), c // self.target.lanes
+        ]
         total[c, x, y] = self.weights[node, "bias"][c]
         total[c, x, y] += hl.select(in_column, hl.likely(value), 0) * weight
         self.reductions[node] = Reduction(total, [r])
@@ -185,9 +191,13 @@ class Pipeline:
     def _upsample(self, node: Node, _: object) -> hl.Expr:
         source, axes = node.inputs[0], []
         for name, position, extent in (("columns", x, source.shape[1]), ("rows", y, source.shape[0])):
-            taps = [hl.unsafe_promise_clamped(self.weights[node, name][position, side], 0, extent - 1) for side in (0, 1)]
+            taps = [
+                hl.unsafe_promise_clamped(self.weights[node, name][position, side], 0, extent - 1) for side in (0, 1)
+            ]
             share = self.weights[node, f"{name}_share"][position]
-            axes.append([(taps[0], 1 - share), (taps[1], share)] if node.attrs["function"] == "bilinear" else [(taps[0], 1)])
+            axes.append(
+                [(taps[0], 1 - share), (taps[1], share)] if node.attrs["function"] == "bilinear" else [(taps[0], 1)]
+            )
         lines = (
             reduce(add, (self.funcs[source][c, column, row] * across for column, across in axes[0])) * down
             for row, down in axes[1]

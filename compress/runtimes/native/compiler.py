@@ -12,7 +12,7 @@ import halide as hl
 import numpy as np
 import platformdirs
 
-from compress.files import staged
+from compress.files import write_bytes
 from compress.runtimes.native.algorithms import Pipeline
 from compress.runtimes.native.fusion import Kernel
 from compress.runtimes.native.nodes import Node
@@ -58,8 +58,8 @@ def _cached(name: str, emit: Callable[[str], object]) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         emit(f"{folder}/code.o")
         code = Path(folder, "code.o").read_bytes()
-    with contextlib.suppress(OSError), staged(path) as scratch:  # a read-only home costs time, and nothing else
-        scratch.write_bytes(hashlib.sha256(name.encode() + code).digest() + code)
+    with contextlib.suppress(OSError):  # a read-only home costs time, and nothing else
+        write_bytes(path, hashlib.sha256(name.encode() + code).digest() + code)
     return code
 
 

@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 from compress.runtimes.native.nodes import ELEMENTWISE, Node, ordered, users_of
 
 WINDOWS = ("depthwise", "maxpool")
-MIN_STRIP_PIXELS = int(__import__("os").environ.get("MS",400))  # a smaller map stays in cache whole, and tiles better as one run of pixels than as rows
+MIN_STRIP_PIXELS = int(
+    __import__("os").environ.get("MS", 400)
+)  # a smaller map stays in cache whole, and tiles better as one run of pixels than as rows
 
 
 @dataclass(eq=False)

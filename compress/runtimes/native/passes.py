@@ -37,7 +37,9 @@ def pad_dense_windows(output: Node) -> None:
         if node.attrs["padding"] != (0, 0) or height > rows or width > columns:
             attrs = {"padding": node.attrs["padding"], "planar": node.inputs[0].planar}
             node.inputs = [
-                Node("pad", [source], (height, width, source.channels), attrs | {"planar": source.planar}, {}, node.layer)
+                Node(
+                    "pad", [source], (height, width, source.channels), attrs | {"planar": source.planar}, {}, node.layer
+                )
                 for source in node.inputs
             ]
             node.attrs = node.attrs | {"padding": (0, 0)}

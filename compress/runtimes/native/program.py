@@ -83,7 +83,9 @@ def compile_program(job: Job, precision: str) -> Program:
     passes.quantise(output, target)
     kernels = fuse(output)
     program = Program(target, tuple(job.example.shape[1:]), job.output_shape)
-    program.precision = "int8" if any("rescale" in node.arrays for kernel in kernels for node in kernel.nodes) else "fp32"
+    program.precision = (
+        "int8" if any("rescale" in node.arrays for kernel in kernels for node in kernel.nodes) else "fp32"
+    )
     places = _allocate(kernels, program)
     for kernel in progress(kernels, "Compiling kernels"):
         arrays = weights.pack(kernel, target)

@@ -1,8 +1,9 @@
 """How a kernel's loops run: strips of rows, register tiles, and the buffers between its stages."""
 
-from math import ceil
 import os
-E=os.environ.get
+from math import ceil
+
+E = os.environ.get
 
 import halide as hl
 
@@ -15,8 +16,12 @@ ci, xi, yi, lane, strip, task = map(hl.Var, ("ci", "xi", "yi", "lane", "strip", 
 SHIFT = hl.TailStrategy.ShiftInwards  # the last tile overlaps the one before, so that none is partial
 GUARD = hl.TailStrategy.GuardWithIf
 STACK_BYTES = 128 << 10
-L1_WEIGHTS = int(E("L1",12)) << 10  # weights this small stay in the first-level cache, beside the pixels that stream past
-BLOCK_BYTES = int(E("BB",96)) << 10  # of inputs, which stay in the second-level cache while every panel of weights passes over them
+L1_WEIGHTS = (
+    int(E("L1", 12)) << 10
+)  # weights this small stay in the first-level cache, beside the pixels that stream past
+BLOCK_BYTES = (
+    int(E("BB", 96)) << 10
+)  # of inputs, which stay in the second-level cache while every panel of weights passes over them
 PARALLEL_MACS = 200_000  # less work than this costs more to share out than to do
 
 
@@ -46,7 +51,8 @@ def _conv(pipeline: Pipeline, node: Node, func: hl.Func) -> None:
             update.atomic().vectorize(r.x)
         if len(node.arrays[f"read{number}"]) <= 4:  # the image's colours: too short a loop to repay its branch
             update.unroll(r.y)
-            if E("UZ"): update.unroll(r.z)
+            if E("UZ"):
+                update.unroll(r.z)
         elif E("UK") and len(node.arrays[f"read{number}"]) % 8 == 0:
             update.unroll(r.y, int(E("UK")))
 
@@ -62,8 +68,10 @@ def _window(pipeline: Pipeline, node: Node, func: hl.Func) -> None:
         total, (r,) = pipeline.reductions[node].func, pipeline.reductions[node].domains
         total.compute_at(func, c).store_in(hl.MemoryType.Register).vectorize(c).unroll(x)
         total.update().reorder(c, r.x, x, r.y).vectorize(c).unroll(r.x).unroll(x)
-        if E("UY"): total.update().unroll(r.y)
-        if E("AP") and node.shape[1] > 2 * columns: func.always_partition([x])
+        if E("UY"):
+            total.update().unroll(r.y)
+        if E("AP") and node.shape[1] > 2 * columns:
+            func.always_partition([x])
 
 
 def _mean(pipeline: Pipeline, node: Node, func: hl.Func) -> None:
@@ -118,17 +126,23 @@ def schedule(pipeline: Pipeline, threads: int) -> None:
     height, width = pipeline.size(last.root)
     for var, extent in zip((c, x, y), pipeline.geometry(last.root)[0], strict=True):
         output.bound(var, 0, extent)
-    threads = threads if sum(node.macs + node.pixels * node.channels for node in pipeline.kernel.nodes) > PARALLEL_MACS else 1
+    threads = (
+        threads if sum(node.macs + node.pixels * node.channels for node in pipeline.kernel.nodes) > PARALLEL_MACS else 1
+    )
     rows = tiling.strip_rows(pipeline.kernel)
     if last.kind == "gather" or width * height == 1:
         output.split(y, strip, y, height).split(strip, task, strip, 1)
         _loops(pipeline, last, output)
     elif pipeline.flat:  # a strip is a block of whole tiles
         _loops(pipeline, last, output)
-        columns = tiling.tile_for(last.anchor, pipeline.kernel, target).columns if last.anchor and last.kind == "conv" else 1
+        columns = (
+            tiling.tile_for(last.anchor, pipeline.kernel, target).columns if last.anchor and last.kind == "conv" else 1
+        )
         read = sum(tiling.nbytes(source.root, target) for source in last.sources)
         blocks = max(1, round(read / BLOCK_BYTES / threads))
-        output.split(x, strip, x, ceil(width / columns / blocks / threads), GUARD).split(strip, task, strip, blocks, GUARD)
+        output.split(x, strip, x, ceil(width / columns / blocks / threads), GUARD).split(
+            strip, task, strip, blocks, GUARD
+        )
         output.reorder(*((c, x, y) if _pixels_outside(pipeline, last.anchor) else (x, y, c)), strip, task)
         output.never_partition([x, strip, task])
     else:

@@ -25,6 +25,7 @@ NEEDS = {
     "arm64-dotprod": ("ASIMDDP",),
     "arm64": ("ASIMD",),
 }
+INTEGER_ONLY = ("x86-64-avx512-vnni", "arm64-dotprod")  # they add nothing for fp32
 
 
 @dataclass(frozen=True)

@@ -71,6 +71,7 @@ class View:
         if self.layout == other.layout and not any(node.planar for node in self.parts):
             return self
         copies = {
-            node: self.select(own.tolist()).gather(layer, node.channels, read) for node, (read, own) in other.parts.items()
+            node: self.select(own.tolist()).gather(layer, node.channels, read)
+            for node, (read, own) in other.parts.items()
         }
         return other.moved(copies)

@@ -1,0 +1,47 @@
+"""The command line: parse, call, print. Each command imports what it needs when it runs, so that help is instant."""
+
+import os
+import sys
+
+import typer
+
+from compress.commands import bench, evaluate, export, inspect, pack, predict, report, run, search, swap, train
+from compress.errors import UserError
+
+app = typer.Typer(
+    help="Make small CNNs cheaper, and measure that they are faster.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+COMMANDS = {
+    "run": run.run,
+    "swap": swap.swap,
+    "train": train.train,
+    "eval": evaluate.evaluate,
+    "inspect": inspect.inspect,
+    "bench": bench.bench,
+    "report": report.report,
+    "search": search.search,
+    "export": export.export,
+    "pack": pack.pack,
+    "predict": predict.predict,
+}
+for name, command in COMMANDS.items():
+    app.command(name)(command)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    try:
+        app(arguments, prog_name="compress")
+    except UserError as error:
+        sys.exit(f"Error: {error}")
+    except OSError as error:
+        where = f" ({error.filename})" if error.filename else ""
+        sys.exit(f"Error: {error.strerror or error}{where}. Check the path, its permissions and the free space.")
+    except MemoryError:
+        sys.exit("Error: out of memory. Use a smaller --size or --batch-size.")

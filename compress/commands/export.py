@@ -1,0 +1,43 @@
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from compress.commands import options as o
+from compress.commands.output import emit
+
+TARGETS = "x86-64-avx2, x86-64-avx512, x86-64-avx512-vnni, arm64 or arm64-dotprod"
+
+
+def export(
+    model: o.Model,
+    format: Annotated[str, Option(help="onnx, openvino, or c for a static library with its header.")] = "onnx",
+    out: o.Out = None,
+    precision: o.Precision = "fp32",
+    data: o.MaybeData = None,
+    target: Annotated[str, Option(help=f"For c: host, {TARGETS}.")] = "host",
+    threads: Annotated[int, Option(min=1, help="For c: the threads that each call uses.")] = 1,
+    classes: o.Classes = None,
+    size: o.Size = None,
+    pretrained: o.Pretrained = None,
+    weights: o.Weights = None,
+    form: o.Form = None,
+    trust_code: o.TrustCode = False,
+    json: o.Json = False,
+) -> None:
+    """Write a model for ONNX, OpenVINO or C."""
+    from compress.card import card_of
+    from compress.deploy.export import export as write
+    from compress.study.spec import folder_name
+    from compress.study.survey import totals
+
+    bench, corpus = o.bench_for(None, [precision], data is not None), o.open_corpus(data)
+    opened = o.open_model(
+        corpus, trust_code, model=model, classes=classes, size=size, pretrained=pretrained, weights=weights, form=form
+    )
+    out = o.free_path(out, folder_name(card_of(opened).title) + (".onnx" if format == "onnx" else f"-{format}"))
+    with tempfile.TemporaryDirectory() as folder:
+        write(replace(bench.job(opened, Path(folder), corpus), target=target, threads=threads), format, precision, out)
+    emit(json, totals(opened) | {"format": format, "precision": precision, "out": out}, f"Saved to {out}")

@@ -1,0 +1,60 @@
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from compress.commands import options as o
+from compress.commands.output import emit
+
+
+def inspect(
+    model: o.Model,
+    profile: Annotated[bool, Option("--profile", help="Add the time of each native kernel.")] = False,
+    precision: o.Precision = "fp32",
+    data: o.MaybeData = None,
+    classes: o.Classes = None,
+    size: o.Size = None,
+    pretrained: o.Pretrained = None,
+    weights: o.Weights = None,
+    form: o.Form = None,
+    width: o.Width = None,
+    trust_code: o.TrustCode = False,
+    json: o.Json = False,
+) -> None:
+    """Count each layer, and show which can be swapped."""
+    from compress import runtimes
+    from compress.card import example_for
+    from compress.graph.counts import thop_macs
+    from compress.report import tables
+    from compress.study.survey import headline, layers, totals
+
+    corpus = o.open_corpus(data)
+    network = {
+        "classes": classes,
+        "size": size,
+        "pretrained": pretrained,
+        "weights": weights,
+        "form": form,
+        "width": width,
+    }
+    opened = o.open_model(corpus, trust_code, model=model, **network)
+    facts = totals(opened) | {"layers": layers(opened), "thop_macs": thop_macs(opened, example_for(opened))}
+    conventions = ", ".join(f"{name} {value:,}" for name, value in facts["conventions"].items())
+    parts = [
+        tables.layers(facts["layers"]),
+        headline(facts),
+        f"thop counts {facts['thop_macs']:,} MACs. As the papers count: {conventions}.",
+    ]
+    if facts["uncounted"]:
+        parts.append(f"Not counted, for want of a rule: {', '.join(facts['uncounted'])}.")
+    if profile:
+        runtimes.require_native()
+        from compress.runtimes.native import profile as profiler
+
+        with tempfile.TemporaryDirectory() as folder:
+            job = o.bench_for(None, [precision], corpus is not None).job(opened, Path(folder), corpus)
+            kernels, peak = profiler.profile(job, precision), profiler.peak_macs_per_ms(job, precision)
+        facts |= {"profile": [kernel.model_dump() for kernel in kernels], "peak_gmacs": peak / 1e6}
+        parts.append(tables.profile(kernels, peak))
+    emit(json, facts, *parts)  # type: ignore[arg-type]

@@ -1,0 +1,31 @@
+"""What commands print."""
+
+import json
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from compress.report.table import Table
+    from compress.store.results import Result
+
+
+def emit(as_json: bool, data: dict[str, Any], *parts: "str | Table") -> None:
+    """`data` for programs, or else the lines and tables for people."""
+    if as_json:
+        print(json.dumps(data, default=str, allow_nan=False))
+        return
+    from compress.report.terminal import show
+
+    show(parts)
+
+
+def emit_change(as_json: bool, result: "Result", extra: dict[str, Any], closing: Iterable["str | Table"]) -> None:
+    """A model before and after. The top-level figures are those after."""
+    from compress.report import tables
+    from compress.report.reading import Reading
+
+    reading = Reading(result)
+    data = reading.as_json()
+    before, after = data.pop("models")
+    parts = tables.conditions(reading), *tables.summary(reading), *closing
+    emit(as_json, after | data | extra | {"before": before, "after": after}, *parts)

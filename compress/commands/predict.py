@@ -1,0 +1,39 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from compress.commands import options as o
+from compress.commands.output import emit
+
+
+def predict(
+    model: o.Model,
+    images: Annotated[list[Path], Argument(help="Image files, or folders of them.")],
+    threshold: Annotated[float | None, Option(min=0, max=1, help="The least score of a box. By default 0.3.")] = None,
+    runtime: Annotated[str, Option(help="torch, which starts soonest, or native, onnxruntime or openvino.")] = "torch",
+    out: Annotated[
+        Path | None, Option(help="A folder for the JSON and the drawings. For detectors, by default under runs/.")
+    ] = None,
+    classes: o.Classes = None,
+    size: o.Size = None,
+    pretrained: o.Pretrained = None,
+    weights: o.Weights = None,
+    form: o.Form = None,
+    trust_code: o.TrustCode = False,
+    json: o.Json = False,
+) -> None:
+    """Label images, or find and draw boxes."""
+    from compress.card import card_of
+    from compress.report.tables import predictions as table
+    from compress.study import predictions
+
+    opened = o.open_model(
+        None, trust_code, model=model, classes=classes, size=size, pretrained=pretrained, weights=weights, form=form
+    )
+    if out or card_of(opened).task == "detect":
+        out = o.free_path(out, "predictions")
+    found = predictions.predict(opened, images, runtime, **o.given(threshold=threshold))
+    if out:
+        predictions.write(found, out)
+    emit(json, {"images": len(found), "predictions": found, "out": out}, table(found), *[f"Saved to {out}"] * bool(out))

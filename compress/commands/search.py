@@ -1,0 +1,94 @@
+import copy
+from functools import partial
+from typing import Annotated
+
+from typer import Option
+
+from compress.commands import options as o
+from compress.commands.output import emit_change
+
+
+def search(
+    model: o.Model,
+    data: o.Data,
+    speedup: Annotated[float | None, Option(help="The goal, against the same runtime and precision.")] = None,
+    max_ms: Annotated[float | None, Option(help="Or a latency to stay under.")] = None,
+    max_macs: Annotated[float | None, Option(help="Or MACs to stay under: a count, or a share up to 1.")] = None,
+    runtime: o.Runtime = None,
+    precision: o.Precision = "fp32",
+    threads: o.Threads = None,
+    classes: o.Classes = None,
+    size: o.Size = None,
+    pretrained: o.Pretrained = None,
+    weights: o.Weights = None,
+    form: o.Form = None,
+    width: o.Width = None,
+    recipe: o.Recipe = None,
+    epochs: Annotated[
+        int | None, Option(min=1, help="To fine-tune for, and to train an untrained model for first.")
+    ] = None,
+    batch_size: o.BatchSize = None,
+    lr: o.Rate = None,
+    seed: o.Seed = None,
+    no_distil: o.NoDistil = False,
+    seconds: o.Seconds = None,
+    label: o.Label = None,
+    out: o.Out = None,
+    trust_code: o.TrustCode = False,
+    json: o.Json = False,
+) -> None:
+    """Choose a method per layer to reach a measured speed-up."""
+    from compress import runtimes
+    from compress.card import card_of
+    from compress.files import validate
+    from compress.methods import plan as plans
+    from compress.report.document import save_picture
+    from compress.report.table import Table
+    from compress.search.search import Goal, Search
+    from compress.store import versioned
+    from compress.study.network import name_classes
+    from compress.study.single import before_and_after, teach
+    from compress.study.spec import ORIGINAL, folder_name
+    from compress.study.variants import follow
+
+    goal = validate(Goal, o.given(speedup=speedup, max_ms=max_ms, max_macs=max_macs), "The goal")
+    bench = o.bench_for(
+        [runtime or runtimes.default_runtime()], [precision], True, threads=threads, seconds=seconds, label=label
+    )
+    corpus = o.open_corpus(data)
+    assert corpus
+    network = {
+        "classes": classes,
+        "size": size,
+        "pretrained": pretrained,
+        "weights": weights,
+        "form": form,
+        "width": width,
+    }
+    original = o.open_model(corpus, trust_code, seed, model=model, **network)
+    name_classes(original, corpus.dataset, retrain=True)
+    tuition = o.tuition_for(
+        o.recipe_changes(epochs, batch_size, lr, None), recipe=recipe, seed=seed, distil=not no_distil
+    )
+    tuition.recipe_for(corpus)
+    out = o.free_path(out, folder_name(f"{card_of(original).title}+plan"))
+    pending = out.with_name(f"{out.name}.{plans.FILE}")  # until the folder is there, so that a second try continues
+
+    finder = Search(original, corpus, goal, bench)
+    if card_of(original).trained != "all":
+        original = teach(original, copy.deepcopy, corpus, tuition, out.with_name(f"{out.name}.{ORIGINAL}")).model
+    plan, frontier = finder.choose(
+        original, versioned.read(pending, plans.KIND, plans.Plan) if pending.exists() else None
+    )
+    versioned.write(pending, plans.KIND, plan)
+    trained = teach(original, partial(follow, plan, corpus=corpus), corpus, tuition, out, plan.model_dump())
+    pending.rename(out / plans.FILE)
+    save_picture(frontier, out)
+    table = Table.of("plan", "The plan", [{"layer": step.layer, "change": step.title} for step in plan.steps])
+    result = before_and_after(original, trained, "plan", bench, corpus, out)
+    emit_change(
+        json,
+        result,
+        {"out": out, "plan": plan.model_dump()["steps"]},
+        [table, f"Saved to {out}, with {plans.FILE} and frontier.png"],
+    )

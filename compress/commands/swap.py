@@ -1,0 +1,146 @@
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from compress.commands import options as o
+from compress.commands.output import emit, emit_change
+from compress.errors import UserError
+
+if TYPE_CHECKING:
+    from torch import nn
+
+SECONDS = 5.0
+
+
+def _preview(before: "nn.Module", after: "nn.Module", skipped: dict[str, str], as_json: bool) -> None:
+    from compress.report.table import Table, number
+    from compress.study.survey import changes, totals
+
+    done, old, new = changes(before, after), totals(before), totals(after)
+    layers = done | {name: f"skipped: {reason}" for name, reason in skipped.items()}
+    table = Table.of(
+        "plan", "The swap would change", [{"layer": name, "change": text} for name, text in layers.items()]
+    )
+    counts = [
+        f"{key}: {number(old[key], per=1e6).text} M → {number(new[key], per=1e6).text} M" for key in ("params", "macs")
+    ]
+    emit(
+        as_json,
+        new | {"before": old, "after": new, "changes": done, "skipped": skipped},
+        table,
+        "; ".join(counts).replace("macs", "MACs"),
+    )
+
+
+def swap(
+    method: Annotated[
+        str | None, Option(help="ghost, ghost-pe, ghost-pc, micro, l1 or width. Join several with +.")
+    ] = None,
+    plan: Annotated[
+        Path | None, Option(metavar="FILE", help="Replay a search's plan.json, in place of --method.")
+    ] = None,
+    model: o.ModelOption = None,
+    layers: Annotated[list[str] | None, Option(help="auto (the default), expand, project, all or name globs.")] = None,
+    macs: Annotated[
+        float | None, Option(help="l1 and width: the share of MACs to keep. By default ghost-pe's.")
+    ] = None,
+    cheap_kernel: Annotated[int | None, Option(help="Ghost blocks: 1 (the default), 3 or 5.")] = None,
+    gate_offset: Annotated[float | None, Option(help="Added to the gate. By default 1 from scratch, else 0.")] = None,
+    groups: Annotated[int | None, Option(help="Micro: the number of groups. By default 2.")] = None,
+    reduction: Annotated[float | None, Option(help="Micro: input width over hidden width. By default 2.")] = None,
+    from_scratch: o.FromScratch = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show what would change, and write nothing.")] = False,
+    classes: o.Classes = None,
+    size: o.Size = None,
+    pretrained: o.Pretrained = None,
+    weights: o.Weights = None,
+    form: o.Form = None,
+    width: o.Width = None,
+    data: o.MaybeData = None,
+    recipe: o.Recipe = None,
+    epochs: Annotated[int | None, Option(min=0, help="By default the recipe's. 0 only refits.")] = None,
+    batch_size: o.BatchSize = None,
+    lr: o.Rate = None,
+    alpha: o.Alpha = None,
+    seed: o.Seed = None,
+    teacher: o.Teacher = None,
+    no_distil: o.NoDistil = False,
+    runtime: o.Runtimes = None,
+    precision: o.Precisions = None,
+    threads: o.Threads = None,
+    seconds: o.Seconds = None,
+    label: o.Label = None,
+    out: o.Out = None,
+    trust_code: o.TrustCode = False,
+    json: o.Json = False,
+) -> None:
+    """Make a model cheaper, and show it before and after.
+
+    With --data, it also refits, trains and scores.
+    """
+    if (method is None) == (plan is None):
+        raise UserError("Pass either --method, such as ghost-pe, or --plan.")
+    if data is None and (idle := o.given(epochs=epochs, recipe=recipe, lr=lr, teacher=teacher, batch_size=batch_size)):
+        raise UserError(f"--{min(idle).replace('_', '-')} is for training, which needs --data. Pass that too.")
+
+    from compress.card import card_of
+    from compress.files import validate
+    from compress.methods import plan as plans
+    from compress.store import versioned
+    from compress.store.folder import save
+    from compress.study.network import name_classes
+    from compress.study.single import before_and_after, teach
+    from compress.study.spec import Variant, folder_name
+    from compress.study.variants import build, follow, stage_options
+
+    settings = o.given(layers=layers, macs=macs, from_scratch=from_scratch, cheap_kernel=cheap_kernel)
+    settings |= o.given(gate_offset=gate_offset, groups=groups, reduction=reduction)
+    if plan and settings:
+        raise UserError(f"A plan says what to do with each layer. Drop --{min(settings).replace('_', '-')}.")
+    variant = None if plan else validate(Variant, settings | {"method": method}, "The swap")
+    bench = o.bench_for(runtime, precision, data is not None, threads=threads, seconds=seconds or SECONDS, label=label)
+    corpus = o.open_corpus(data)
+    network = {
+        "classes": classes,
+        "size": size,
+        "pretrained": pretrained,
+        "weights": weights,
+        "form": form,
+        "width": width,
+    }
+    before = o.open_model(corpus, trust_code, seed, model=model, **network)
+    if corpus:
+        name_classes(before, corpus.dataset, retrain=True)
+    skipped: dict[str, str] = {}
+    change: partial[nn.Module]
+    if variant:
+        if corpus and card_of(before).trained == "none":  # there is nothing to inherit
+            variant = variant.model_copy(update={"from_scratch": True})
+        name, change, options = variant.title, partial(build, variant, skipped=skipped), stage_options(variant)
+    else:
+        steps = versioned.read(plan or Path(), plans.KIND, plans.Plan)
+        name, change, options = "plan", partial(follow, steps), steps.model_dump()
+    if dry_run:
+        _preview(before, change(before), skipped, json)
+        return
+    default = folder_name(f"{card_of(before).title}+{name}")
+    after: Any
+    if corpus and epochs != 0:
+        tuition = o.tuition_for(
+            o.recipe_changes(epochs, batch_size, lr, alpha),
+            recipe=recipe,
+            seed=seed,
+            teacher=teacher,
+            distil=not no_distil,
+            trust_code=trust_code,
+        )
+        out = out or o.free_path(None, default)
+        after = teach(before, partial(change, corpus=corpus), corpus, tuition, out, options)
+    else:
+        out = o.free_path(out, default)
+        save(after := change(before, corpus=corpus), out)
+    result = before_and_after(before, after, name, bench, corpus, out)
+    remark = [f"{len(skipped)} of the chosen units were skipped: --dry-run says why."] * bool(skipped)
+    emit_change(json, result, {"out": out, "skipped": skipped}, [*remark, f"Saved to {out}"])

@@ -1,0 +1,1 @@
+"""Models for other programs and other machines: exports and packs."""

@@ -1,0 +1,85 @@
+"""A pack: one .pyz that holds compiled models and this package's own timing code."""
+
+import json
+import tempfile
+import zipfile
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+import compress
+from compress import runtimes
+from compress.console import say
+from compress.engines import native_cc
+from compress.errors import UserError, check_choice
+from compress.files import staged
+from compress.measure.corpus import Corpus
+from compress.measure.entries import describe
+from compress.measure.latency import Bench, file_bytes
+from compress.runtimes.base import Job, Unsupported
+from compress.store import results, versioned
+from compress.timing.pack import MANIFEST
+
+SHIPPED = ("__init__.py", "errors.py", "engines/*.py", "timing/*.py")
+
+
+def _targets(chosen: Sequence[str], precision: str) -> dict[str, tuple[str, ...]]:
+    """With what each needs of a CPU, best first. By default all, less those that add only integer instructions to fp32."""
+    runtimes.require_native()
+    from compress.runtimes.native.targets import INTEGER_ONLY, NEEDS
+
+    for name in chosen:
+        check_choice("target", name, NEEDS)
+    names = chosen or [name for name in NEEDS if precision == "int8" or name not in INTEGER_ONLY]
+    return {name: needs for name, needs in NEEDS.items() if name in names}
+
+
+def _builds(
+    job: Job, runtime: str, precision: str, targets: Sequence[str], pack: zipfile.ZipFile
+) -> list[dict[str, Any]]:
+    def add(job: Job, **needs: object) -> dict[str, Any]:
+        artefact = runtimes.build(job, runtime, precision)
+        inside = [file.relative_to(job.folder.resolve().parent).as_posix() for file in runtimes.files_of(artefact)]
+        for file, name in zip(runtimes.files_of(artefact), inside, strict=True):
+            pack.write(file, name)
+        engine = native_cc.__name__ if runtime == "native" else artefact.engine
+        return {
+            "artefact": artefact._replace(engine=engine, path=inside[0]),
+            "file_bytes": file_bytes(artefact),
+            **needs,
+        }
+
+    if runtime != "native":
+        return [add(job, library=runtime)]
+    return [
+        add(replace(job, target=name), instruction_sets=needs) for name, needs in _targets(targets, precision).items()
+    ]
+
+
+def write_pack(
+    models: Mapping[str, nn.Module], bench: Bench, corpus: Corpus | None, targets: Sequence[str], out: Path
+) -> None:
+    if "torch" in bench.runtimes:
+        raise UserError("A pack is for machines without PyTorch. Drop --runtime torch.")
+    entries, protocol = describe(models, corpus)
+    result = {"format": results.KIND, "version": versioned.VERSION, "protocol": protocol and protocol.model_dump()}
+    result["models"] = [entry.model_dump() for entry in entries]
+    slots, package = [], Path(compress.__file__).parent
+    with staged(out) as scratch, zipfile.ZipFile(scratch, "w") as pack, tempfile.TemporaryDirectory() as folder:
+        for number, (name, model) in enumerate(models.items()):
+            say(f"Compiling {name}")
+            job = bench.job(model, Path(folder, f"model{number}"), corpus)
+            for runtime, precision in bench.pairs():
+                slots.append(slot := {"timing": bench.slot(name, runtime, precision), "builds": list[Any]()})
+                try:
+                    slot["builds"] = _builds(job, runtime, precision, targets, pack)
+                except Unsupported as error:
+                    slot["timing"] = bench.slot(name, runtime, precision) | {"skipped": str(error)}
+                    say(f"Left out for {name}: {error}")
+        for source in (file for pattern in SHIPPED for file in package.glob(pattern)):
+            pack.write(source, source.relative_to(package.parent))
+        pack.writestr("__main__.py", "from compress.timing.pack import main\n\nmain()\n")
+        pack.writestr(MANIFEST, json.dumps({"result": result, "slots": slots}))

@@ -1,0 +1,1 @@
+"""Result files as tables and plots. Nothing here needs PyTorch."""

@@ -1,0 +1,54 @@
+"""Detections, drawn on their images."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.figure import Figure
+from PIL import Image, ImageDraw, ImageFont
+
+from compress.report.style import SETTINGS, Picture, wrapped
+
+LEAST_SIDE = 512  # smaller images are enlarged, so that labels do not hide them
+FOUND, TRUE = "#E69F00", "#56B4E9"
+
+
+class Scene(NamedTuple):
+    image: Image.Image
+    centres: np.ndarray
+    foreground: np.ndarray | None
+
+
+def draw(image: Image.Image, boxes: Sequence[dict[str, Any]], truths: Sequence[Sequence[float]] = ()) -> Image.Image:
+    zoom = -(-LEAST_SIDE // max(image.size))
+    image = image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)
+    pen, unit = ImageDraw.Draw(image), max(image.size) // LEAST_SIDE + 1
+    font = ImageFont.truetype(f"{mpl.get_data_path()}/fonts/ttf/DejaVuSans.ttf", 10 * unit)
+    for corners in truths:
+        pen.rectangle([edge * zoom for edge in corners], outline=TRUE, width=unit)
+    for box in reversed(boxes):
+        left, top, right, bottom = (edge * zoom for edge in box["box"])
+        text = f"{box['label']} {box['score']:.2f}"
+        corner = max(0, min(left, image.width - font.getlength(text))), max(0, top - 13 * unit)
+        pen.rectangle((left, top, right, bottom), outline=FOUND, width=unit)
+        pen.text(corner, text, FOUND, font, stroke_width=1, stroke_fill="black")
+    return image
+
+
+@mpl.rc_context(SETTINGS)
+def beside_maps(title: str, scenes: Sequence[Scene]) -> Picture:
+    headings = ["found (orange), labelled (blue)", "centre map", "foreground map"][
+        : 2 + (scenes[0].foreground is not None)
+    ]
+    height = 7 / len(headings) * scenes[0].centres.shape[0] / scenes[0].centres.shape[1]
+    figure = Figure((7, 0.7 + height * len(scenes)), layout="constrained")
+    figure.suptitle(wrapped(title, 80))
+    grid = figure.subplots(len(scenes), len(headings), squeeze=False)
+    for row, scene in zip(grid, scenes, strict=True):
+        for axes, content in zip(row, scene, strict=False):
+            axes.imshow(content, cmap="magma", vmin=0, vmax=1)
+            axes.set_axis_off()
+    for axes, heading in zip(grid[0], headings, strict=True):
+        axes.set_title(heading, fontsize=9)
+    return Picture.of("samples", figure, vector=False)

@@ -1,0 +1,90 @@
+"""A whole report: sections of tables and plots, written in every format."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from compress.console import say
+from compress.files import write_bytes, write_text
+from compress.report import formats, machines, plots, tables
+from compress.report.machines import Group
+from compress.report.style import Picture
+from compress.report.table import Table
+from compress.store import results
+from compress.store.results import Result
+
+MAX_LOSS = 1.0
+MOST_PLOTTED = 3  # sections; plots take most of a report's time
+EXTRA_PICTURES = {"samples": "Sample detections", "frontier": "The search's frontier"}  # that a run's folder may hold
+
+
+@dataclass
+class Section:
+    title: str
+    answer: str
+    conditions: str
+    summary: list[Table]
+    details: list[Table]
+    pictures: list[Picture]
+    data: list[dict[str, Any]]
+
+    @property
+    def tables(self) -> list[Table]:
+        return self.summary + self.details
+
+
+def _section(group: Group, prefix: str, max_loss: float, plotted: bool) -> Section:
+    reading = group.main
+    summary = [*tables.summary(reading), *(machines.across(group) if len(group.readings) > 1 else ())]
+    details = [machines.macs_as_a_guide(group), tables.latency(group.readings), machines.described(group)]
+    named = ([replace(t, name=prefix + t.name) for t in part if len(t.header) > 1] for part in (summary, details))
+    return Section(
+        reading.baseline.source + (f" on {reading.result.protocol.data}" if reading.result.protocol else ""),
+        tables.answer(reading, max_loss),
+        tables.conditions(reading),
+        next(named),
+        next(named),
+        plots.pictures(group, prefix) if plotted else [],
+        [each.as_json() for each in group.readings.values()],
+    )
+
+
+def save_picture(picture: Picture, folder: Path) -> None:
+    for suffix, content in (("png", picture.png), ("svg", picture.svg)):
+        if content:
+            write_bytes(folder / f"{picture.name}.{suffix}", content)
+
+
+def compose(paths: Sequence[Path], max_loss: float = MAX_LOSS) -> list[Section]:
+    """From result files and run folders. Results that cannot be compared get a section each."""
+    found: dict[Path, Result] = {path.resolve(): results.read(path) for path in paths}
+    groups, folders, sections = machines.comparable(found.values()), {id(r): p for p, r in found.items()}, []
+    if len(groups) > 1:
+        plotted = f" The first {MOST_PLOTTED} have plots." * (len(groups) > MOST_PLOTTED)
+        say(
+            f"These results differ in model, size, threads or batch, so they stay apart in {len(groups)} sections.{plotted}"
+        )
+    for place, group in enumerate(groups):
+        prefix = f"{place + 1}-" * (len(groups) > 1)
+        sections.append(_section(group, prefix, max_loss, place < MOST_PLOTTED))
+        for name, title in EXTRA_PICTURES.items():
+            if (file := folders[id(group.main.result)] / f"{name}.png").is_file():
+                sections[-1].pictures.append(Picture(prefix + name, title, file.read_bytes()))
+    return sections
+
+
+def as_json(sections: list[Section]) -> dict[str, Any]:
+    return {"sections": [{"title": each.title, "answer": each.answer, "results": each.data} for each in sections]}
+
+
+def write(sections: list[Section], folder: Path) -> None:
+    for suffix in ("md", "html", "tex"):
+        write_text(folder / f"report.{suffix}", formats.render(suffix, sections=sections))
+    write_text(folder / "report.json", json.dumps(as_json(sections), ensure_ascii=False) + "\n")
+    for section in sections:
+        for table in section.tables:
+            write_text(folder / f"{table.name}.csv", formats.as_csv(table))
+        for picture in section.pictures:
+            save_picture(picture, folder)

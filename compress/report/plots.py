@@ -1,0 +1,204 @@
+"""The plots of a report."""
+
+from collections.abc import Iterator, Sequence
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from compress.measure import statistics
+from compress.measure.statistics import Interval
+from compress.report.machines import Group
+from compress.report.reading import METRICS, NATIVE, Reading
+from compress.report.style import COLOURS, MIXED, SETTINGS, Picture, chart, legend, looks, wrapped
+
+MOST_BARS = 12  # groups of them
+MOST_CLASSES = 12
+HOLLOW = {"markerfacecolor": "white"}
+
+
+def _arms(interval: Interval) -> list[list[float]]:
+    return [[interval.value - interval.low], [interval.high - interval.value]]
+
+
+def _keys(reading: Reading) -> dict[str, Line2D]:
+    return {
+        entry.name: Line2D([], [], ls="", **look)
+        for entry, look in zip(reading.models, looks(reading.models), strict=True)
+    }
+
+
+def _fills(reading: Reading, precision: str) -> dict[str, Line2D]:
+    if NATIVE not in reading.runtimes(precision) or len(reading.runtimes(precision)) < 2:
+        return {}
+    dot = {"ls": "", "marker": "o", "color": "#555555"}
+    return {"filled: native": Line2D([], [], **dot), "hollow: best other runtime": Line2D([], [], **dot | HOLLOW)}  # type: ignore[arg-type]
+
+
+def _subject(reading: Reading) -> str:
+    return reading.baseline.source + (f" on {reading.result.protocol.data}" if reading.result.protocol else "")
+
+
+def accuracy_against_latency(reading: Reading, precision: str) -> Axes:
+    title = f"{_subject(reading)}: accuracy against latency, {precision}"
+    axes, points = (
+        chart(
+            title, "median latency (ms), with its 99% interval", f"{METRICS[reading.metric]} (%), with its 95% interval"
+        ),
+        [],
+    )
+    for entry, look in zip(reading.models, looks(reading.models), strict=True):
+        lead, other = reading.lead(entry, precision), reading.best_other(entry, precision)
+        for timed, fill in ((lead, {}), (None if other is lead else other, HOLLOW)):
+            if timed and entry.runs and (score := reading.score(entry, timed)) is not None:
+                arms = _arms(timed.latency), _arms(statistics.score(entry.runs, reading.metric))
+                axes.errorbar(timed.ms, score, arms[1], arms[0], elinewidth=0.6, markersize=7, **look | fill)
+                points.append((timed.ms, score))
+    frontier = [(ms, score) for ms, score in sorted(points) if not any(a <= ms and b > score for a, b in points)]
+    (line,) = axes.step(*np.reshape(frontier, (-1, 2)).T, where="post", color="#777777", ls="--", lw=1, zorder=1)
+    axes.set_xlim(left=0)
+    legend(axes, _keys(reading) | _fills(reading, precision) | {"frontier": line})
+    return axes
+
+
+def accuracy_against_macs(reading: Reading) -> Axes:
+    axes = chart(
+        f"{_subject(reading)}: accuracy against MACs",
+        "MACs (M)",
+        f"{METRICS[reading.metric]} (%), with its 95% interval",
+    )
+    for entry, look in zip(reading.models, looks(reading.models), strict=True):
+        if entry.runs:
+            score = statistics.score(entry.runs, reading.metric)
+            axes.errorbar(entry.macs / 1e6, score.value, _arms(score), elinewidth=0.6, markersize=7, **look)
+    legend(axes, _keys(reading))
+    return axes
+
+
+def macs_against_latency(reading: Reading, precision: str) -> Axes:
+    axes = chart(f"{_subject(reading)}: latency against MACs, {precision}", "MACs (M)", "median latency (ms)")
+    for entry, look in zip(reading.models, looks(reading.models), strict=True):
+        lead, other = reading.lead(entry, precision), reading.best_other(entry, precision)
+        for timed, fill in ((lead, {}), (None if other is lead else other, HOLLOW)):
+            if timed:
+                axes.errorbar(
+                    entry.macs / 1e6, timed.ms, _arms(timed.latency), elinewidth=0.6, markersize=7, **look | fill
+                )
+    keys = _keys(reading) | _fills(reading, precision)
+    if lead := reading.lead(reading.baseline, precision):
+        keys["if time followed MACs"] = axes.plot([0, reading.baseline.macs / 1e6], [0, lead.ms], ":", color="#777777")[
+            0
+        ]
+    axes.set(xlim=(0, None), ylim=(0, None))
+    legend(axes, keys)
+    return axes
+
+
+def latency_bars(group: Group, precision: str) -> Axes:
+    rows = [
+        (f"{wrapped(machine, 30)}\n{runtime}" if len(group.readings) > 1 else runtime, models)
+        for runtime, each in group.settings
+        if each == precision
+        for machine, models in group.timings(runtime, precision).items()
+    ]
+    shown, names, keys = rows[:MOST_BARS], list(group.names.values()), {}
+    title = f"{_subject(group.main)}: latency, {precision}" + f" (the first {len(shown)} of {len(rows)})" * (
+        shown != rows
+    )
+    axes = chart(title, "median latency (ms)", "", max(4, 1 + len(shown) * min(1.2, max(0.8, 0.13 * len(names)))))
+    for place, (_, models) in enumerate(shown):
+        for name, (entry, timed) in models.items():
+            y, colour = place + 0.8 * ((names.index(name) + 0.5) / len(names) - 0.5), COLOURS.get(entry.methods, MIXED)
+            keys[name] = axes.barh(
+                y, timed.ms, 0.7 / len(names), xerr=_arms(timed.latency), color=colour, ecolor="#777777"
+            )
+    axes.set_yticks(range(len(shown)), [label for label, _ in shown])
+    axes.invert_yaxis()
+    axes.yaxis.grid(False)
+    legend(axes, keys)
+    return axes
+
+
+def time_per_layer(reading: Reading, precision: str) -> Axes | None:
+    """Cumulative, because the models' kernels do not line up one to one."""
+    axes, keys = (
+        chart(f"{_subject(reading)}: time per native kernel, {precision}", "MACs done (%)", "time so far (ms)"),
+        {},
+    )
+    for entry, look in zip(reading.models, looks(reading.models), strict=True):
+        timed = reading.timed.get((entry.name, NATIVE, precision))
+        if timed and timed.timing.layers and entry.macs:
+            macs, ms = np.cumsum([(0, 0), *((layer.macs, layer.ms) for layer in timed.timing.layers)], axis=0).T
+            keys[entry.name] = axes.plot(100 * macs / macs[-1], ms, lw=1, markersize=2.5, **look)[0]
+    legend(axes, keys)
+    return axes if keys else None
+
+
+def training_curves(reading: Reading) -> Axes | None:
+    axes, keys = (
+        chart(f"{_subject(reading)}: accuracy per epoch", "epoch", f"validation {METRICS[reading.metric]} (%)"),
+        {},
+    )
+    for entry, look in zip(reading.models, looks(reading.models), strict=True):
+        if entry.runs and entry.runs[0].history and "val" in entry.runs[0].history[0]:
+            curve = np.mean([[epoch["val"] for epoch in run.history] for run in entry.runs], axis=0)
+            keys[entry.name] = axes.plot(np.arange(len(curve)) + 1, curve, lw=1.2, markersize=4, **look)[0]
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    legend(axes, keys)
+    return axes if keys else None
+
+
+def precision_against_recall(reading: Reading) -> Axes | None:
+    classes = list(reading.scored[0].runs[0].scores.get("curves", ()))[:MOST_CLASSES]
+    if not classes:
+        return None
+    columns = 2 if len(classes) == 4 else min(3, len(classes))
+    figure, keys = Figure((7, max(4, 2 * -(-len(classes) // columns))), layout="constrained"), {}
+    figure.suptitle(wrapped(f"{_subject(reading)}: precision against recall at IoU 0.5", 80))
+    for place, name in enumerate(classes, start=1):
+        axes = figure.add_subplot(-(-len(classes) // columns), columns, place, xlim=(0, 1), ylim=(0, 1.03))
+        axes.set(title=wrapped(name), xlabel="recall", ylabel="precision")
+        for entry, look in zip(reading.models, looks(reading.models), strict=True):
+            if entry.runs:
+                curve = entry.runs[0].scores["curves"][name]
+                keys[entry.name] = axes.plot(
+                    np.linspace(0, 1, len(curve)), curve, lw=1, markersize=3, markevery=20, **look
+                )[0]
+        axes.label_outer()
+    legend(axes, keys)
+    return axes
+
+
+def _charts(group: Group) -> Iterator[tuple[str, Axes | None]]:
+    reading = group.main
+    for precision in reading.precisions:
+        if reading.scored:
+            yield f"accuracy-latency-{precision}", accuracy_against_latency(reading, precision)
+        yield f"latency-{precision}", latency_bars(group, precision)
+        yield f"macs-latency-{precision}", macs_against_latency(reading, precision)
+        yield f"layers-{precision}", time_per_layer(reading, precision)
+    if reading.scored:
+        yield "accuracy-macs", accuracy_against_macs(reading)
+        yield "training", training_curves(reading)
+        yield "precision-recall", precision_against_recall(reading)
+
+
+@mpl.rc_context(SETTINGS)
+def pictures(group: Group, prefix: str) -> list[Picture]:
+    return [Picture.of(prefix + name, axes.figure) for name, axes in _charts(group) if axes]
+
+
+@mpl.rc_context(SETTINGS)
+def frontier(predicted: Sequence[tuple[float, float]], confirmed: Sequence[tuple[float, float]], unit: str) -> Picture:
+    """A search's choices, as pairs of a cost and a damage. The last confirmed one was taken."""
+    axes = chart("The least damage at each cost", unit, "summed damage before fine-tuning")
+    keys = {
+        "predicted from layers": axes.plot(*zip(*predicted, strict=True), ".-", color="#777777")[0],
+        "measured whole": axes.plot(*zip(*confirmed, strict=True), "o", color=MIXED, markerfacecolor="white")[0],
+        "chosen": axes.plot(*confirmed[-1], "o", color=MIXED)[0],
+    }
+    legend(axes, keys)
+    return Picture.of("frontier", axes.figure)

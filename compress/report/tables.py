@@ -1,0 +1,216 @@
+"""The tables of one result."""
+
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+from statistics import fmean
+from typing import Any
+
+from compress.measure import statistics
+from compress.report.reading import METRICS, Reading
+from compress.report.table import BLANK, Cell, Table, number, points, ratio
+from compress.store.results import Layer
+
+MEGA = 1e6
+
+
+def conditions(reading: Reading) -> str:
+    result, size = reading.result, "×".join(map(str, reading.baseline.size))
+    form = f" ({reading.baseline.form} form)" if reading.baseline.form else ""
+    parts = [f"{reading.baseline.source}{form} at {size} px"]
+    if result.protocol:
+        protocol = result.protocol
+        parts += [f"scored on {protocol.images:,} {protocol.split} images of {protocol.data}", protocol.schedule]
+    if result.timings:
+        threads, batch = result.timings[0].threads, result.timings[0].batch
+        parts.append(f"batch {batch} on {threads} thread{'s' * (threads > 1)} of {result.machine.name}")
+    return "; ".join(filter(None, parts)) + "."
+
+
+def answer(reading: Reading, loss: float) -> str:
+    """The one sentence that a reader came for."""
+    score = reading.score(reading.baseline, None)
+    limit = f" within {loss:g} point{'s' * (loss != 1)} of {reading.baseline.name}'s {METRICS.get(reading.metric)}"
+    opening = f"Fastest{'' if score is None else limit}"
+    if not (found := reading.fastest_within(loss)):
+        return f"{opening}: nothing that was timed."
+    entry, timed = found
+    text = (
+        f"{opening}: {entry.name} on {timed.timing.runtime} in {timed.timing.precision}, at {number(timed.ms).text} ms"
+    )
+    if score is not None:
+        text += f" and {reading.score(entry, timed):.1f} against {score:.1f}"
+    total = reading.gains(entry, timed.timing.precision)["total"]
+    leads = total and timed is reading.lead(entry, timed.timing.precision)
+    return f"{text}. Total gain: {ratio(total).text}." if leads else f"{text}."
+
+
+def comparison(reading: Reading, precision: str) -> Table:
+    records = []
+    for entry in reading.models:
+        lead = reading.lead(entry, precision)
+        record: dict[str, Cell | str] = {
+            "model": entry.name,
+            "params (M)": number(entry.params, per=MEGA),
+            "MACs (M)": number(entry.macs, per=MEGA),
+            METRICS.get(reading.metric, ""): number(reading.score(entry, lead), 1),
+        }
+        for runtime in reading.runtimes(precision):
+            timed = reading.timed.get((entry.name, runtime, precision))
+            record[f"{runtime} (ms)"] = number(timed and timed.ms)
+        records.append(record | {"decoding (ms)": number(lead and lead.timing.decode_ms)})
+    skipped = (timing for timing in reading.result.timings if timing.skipped and timing.precision == precision)
+    notes = dict.fromkeys(f"No {timing.runtime} time: {timing.skipped}" for timing in skipped)
+    return Table.of(f"comparison-{precision}", f"Cost and latency, {precision}", records, notes)
+
+
+def gains(reading: Reading, precision: str) -> Table:
+    records: list[dict[str, Cell | str]] = [
+        {"model": entry.name}
+        | {f"{kind} gain": ratio(value) for kind, value in reading.gains(entry, precision).items()}
+        for entry in reading.models
+    ]
+    note = (
+        f"Method: against {reading.baseline.name} on the same runtime. Runtime: native against the best other runtime. "
+        f"Total: against {reading.baseline.name} on its best other runtime. In brackets, 99% intervals."
+    )
+    return Table.of(f"gains-{precision}", f"Speed-ups, {precision}", records, [note])
+
+
+def accuracy(reading: Reading) -> Table:
+    records = []
+    for entry in reading.scored:
+        starts = [run.start for run in entry.runs if run.start is not None]
+        difference = reading.difference(reading.baseline, entry)
+        record: dict[str, Cell | str] = {"model": entry.name, "weights": entry.weights or BLANK}
+        record["before training"] = number(fmean(starts) if starts else None, 1)
+        record |= {METRICS[name]: number(value, 1) for name, value in reading.scores(entry).items()}
+        records.append(record | {f"{METRICS[reading.metric]} change": points(difference)})
+    alike: dict[str, list[str]] = {}
+    for first, second in combinations(reading.scored, 2):
+        if (difference := reading.difference(first, second)) and difference.low <= 0 <= difference.high:
+            alike.setdefault(first.name, []).append(second.name)
+    seeds = len(reading.scored[0].runs)
+    chance = (
+        f"the held-out images and {seeds} seeds" if seeds > 1 else "the held-out images; one seed cannot show its own"
+    )
+    notes = [f"In brackets, paired 95% intervals for the chance in {chance}." * (len(records) > 1)]
+    notes += [f"{name} cannot be told apart from {', '.join(others)}." for name, others in alike.items()]
+    return Table.of("accuracy", "Accuracy (%)", records, notes)
+
+
+def per_class(reading: Reading) -> Table:
+    records: list[dict[str, Cell | str]] = [
+        {"class": name}
+        | {
+            f"{entry.name} AP50": number(fmean(run.scores["ap50"][name] for run in entry.runs), 1)
+            for entry in reading.scored
+        }
+        for name in reading.scored[0].runs[0].scores.get("ap50", ())
+    ]
+    return Table.of("classes", "Average precision by class (%)", records)
+
+
+def published(reading: Reading) -> Table:
+    records, notes = list[dict[str, Cell | str]](), {}
+    for entry in reading.models:
+        if paper := entry.published:
+            records.append(
+                {
+                    "model": entry.name,
+                    "params (M)": number(entry.params, per=MEGA),
+                    "published params": number(paper.params_m),
+                    "counting": paper.convention,
+                    "MACs (M)": number(entry.conventions[paper.convention], per=MEGA),
+                    "published MACs": number(paper.macs_m),
+                    METRICS.get(reading.metric, ""): number(reading.score(entry, None), 2),
+                    "published score": number(paper.score, 2),
+                    "published ms": number(paper.ms),
+                }
+            )
+            notes[f"Published, not measured here: {paper.source}."] = None
+    return Table.of("published", "Beside the published figures", records, notes)
+
+
+def latency(readings: dict[str, Reading]) -> Table:
+    """Every timing of every machine."""
+    records: list[dict[str, Cell | str]] = []
+    for machine, reading in readings.items():
+        for (model, runtime, precision), timed in reading.timed.items():
+            timing, spread, gain = timed.timing, statistics.spread(timed.timing.samples_ms), reading.method_gain(timed)
+            used = f" (ran as {timing.precision_used})" if timing.precision_used not in (None, precision) else ""
+            records.append(
+                {
+                    "CPU": machine if len(readings) > 1 else BLANK,
+                    "model": model,
+                    "runtime": runtime,
+                    "precision": precision + used,
+                    "median (ms)": number(timed.ms),
+                    "p90": number(spread["p90_ms"]),
+                    "p99": number(spread["p99_ms"]),
+                    "mean of 100": number(spread["mean100_ms"]),
+                    "method gain": ratio(gain),
+                    "memory (MB)": number(timing.peak_bytes, 1, MEGA),
+                    "file (MB)": number(timing.file_bytes, 1, MEGA),
+                    "score": number(timing.score, 1),
+                }
+            )
+    return Table.of("latency", "Latency in detail", records, keys=3 + (len(readings) > 1))
+
+
+def profile(layers: Sequence[Layer], peak_macs_per_ms: float) -> Table:
+    records: list[dict[str, Cell | str]] = [
+        {
+            "layers": " … ".join(dict.fromkeys((layer.layers[0], layer.layers[-1]))),
+            "operators": layer.operators,
+            "MACs (M)": number(layer.macs, 2, MEGA),
+            "ms": number(layer.ms, 3),
+            "% of peak": number(100 * layer.macs / layer.ms / peak_macs_per_ms, 0),
+        }
+        for layer in layers
+    ]
+    total, floor = sum(layer.ms for layer in layers), sum(layer.macs for layer in layers) / peak_macs_per_ms
+    note = f"{total:.2f} ms in all. At the measured peak of {peak_macs_per_ms / MEGA:.0f} GMAC/s it would be {floor:.2f} ms."
+    return Table.of("profile", "Native kernels", records, [note])
+
+
+def layers(found: Sequence[dict[str, Any]]) -> Table:
+    records: list[dict[str, Cell | str]] = [
+        {
+            "layer": layer["name"],
+            "role": layer["role"],
+            "channels": f"{layer['inputs']}→{layer['outputs']}",
+            "params": number(layer["params"], 0),
+            "MACs (M)": number(layer["macs"], 1, MEGA),
+            "share (%)": number(100 * layer["share"], 1),
+            "swap": "yes" if layer["swappable"] else f"no: {layer['skipped']}" if layer["skipped"] else BLANK,
+        }
+        for layer in found
+    ]
+    return Table.of("layers", "Layers", records)
+
+
+def scores(found: dict[str, Any], title: str) -> Table:
+    named = {METRICS[name]: found[name] for name in METRICS if name in found}
+    named |= {f"AP50 of {name}": value for name, value in found.get("ap50", {}).items()}
+    return Table.of("scores", title, [{"score": name, "%": number(value, 1)} for name, value in named.items()])
+
+
+def predictions(found: Sequence[dict[str, Any]]) -> Table:
+    records: list[dict[str, Cell | str]] = [
+        {
+            "image": image["image"],
+            "label": answer.get("label", "nothing found"),
+            "score": number(answer.get("score"), 2),
+            "left, top, right, bottom": ", ".join(f"{edge:.0f}" for edge in answer.get("box", ())) or BLANK,
+        }
+        for image in found
+        for answer in image.get("boxes", [image]) or [{}]
+    ]
+    return Table.of("predictions", "Predictions", records)
+
+
+def summary(reading: Reading) -> Iterator[Table]:
+    """What a command prints."""
+    tables = [make(reading, precision) for precision in reading.precisions for make in (comparison, gains)]
+    tables += [accuracy(reading), per_class(reading)] if reading.scored else []
+    return (table for table in (*tables, published(reading)) if len(table.header) > 1)

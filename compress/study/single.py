@@ -1,0 +1,80 @@
+"""Training or changing one model, as `train`, `swap` and `search` do."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from compress.card import Record, card_of, preprocess_of
+from compress.errors import UserError
+from compress.measure.corpus import Corpus
+from compress.measure.entries import describe
+from compress.measure.latency import Bench, result_of, time_models
+from compress.store import results
+from compress.store.results import BASELINE, Result
+from compress.study.network import Network, name_classes
+from compress.study.stage import Stage, Trained
+from compress.tasks.recipes import Recipe, recipe_for
+from compress.training import cluster
+
+
+class Tuition(Record):
+    """How one model is trained."""
+
+    recipe: str = "default"
+    changes: dict[str, Any] = {}  # to the recipe
+    seed: int = 0
+    teacher: str | None = None  # a model folder; by default, the trained model that is being changed
+    distil: bool = True
+    trust_code: bool = False
+
+    def recipe_for(self, corpus: Corpus) -> Recipe:
+        return recipe_for(corpus.dataset.task, self.recipe, **self.changes)
+
+    def open_teacher(self, student: nn.Module) -> nn.Module | None:
+        if self.teacher is None:
+            return None
+        teacher = Network(model=self.teacher).open(trust_code=self.trust_code)
+        card, own = card_of(teacher), card_of(student)
+        if card.trained != "all" or (card.task, card.class_names) != (own.task, own.class_names):
+            raise UserError(f"The teacher {self.teacher} is not trained on these classes. Train it on this data first.")
+        theirs, ours = preprocess_of(teacher), preprocess_of(student)
+        if (theirs.size, theirs.mean, theirs.std) != (ours.size, ours.mean, ours.std):
+            raise UserError(
+                f"The teacher {self.teacher} takes another input size or normalisation. Use one that matches."
+            )
+        return teacher
+
+
+def teach(
+    parent: nn.Module,
+    prepare: Callable[[nn.Module], nn.Module],
+    corpus: Corpus,
+    tuition: Tuition,
+    out: Path,
+    options: dict[str, Any] | None = None,
+) -> Trained:
+    """Train what `prepare` makes of `parent`. `options` describe that change, and are empty if there is none."""
+    name_classes(parent, corpus.dataset, retrain=True)
+    learns = options and tuition.distil and not options.get("from_scratch") and card_of(parent).trained == "all"
+    teacher = tuition.open_teacher(parent) or (parent if learns else None)
+    stage = Stage(out.name, parent, prepare, tuition.recipe_for(corpus), tuition.seed, teacher, options or {})
+    with cluster.joined():
+        return stage.run(corpus, out)
+
+
+def before_and_after(
+    before: nn.Module, after: Trained | nn.Module, name: str, bench: Bench, corpus: Corpus | None, out: Path | None
+) -> Result:
+    """The two side by side. The result joins the model in `out`, unless a finished run has left one there."""
+    known: dict[str, Any] = {}
+    if isinstance(after, Trained):
+        known, after = {"start": after.training.start, "history": after.training.history}, after.model
+    models = {BASELINE: before, name: after}
+    schedule = f"{len(known['history'])} epochs of training for {name}, and none for the baseline" if known else ""
+    entries, protocol = describe(models, corpus, schedule, **known)
+    result = result_of(entries, time_models(models, bench, corpus), bench, protocol)
+    if out and not (out / results.FILE).exists():
+        results.write(out / results.FILE, result)
+    return result

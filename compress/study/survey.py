@@ -1,0 +1,66 @@
+"""What a model is made of, and what a swap has changed in it."""
+
+from dataclasses import asdict
+from typing import Any
+
+from torch import nn
+
+from compress.card import Replace, card_of, example_for, preprocess_of
+from compress.graph.counts import count
+from compress.graph.trace import trace
+from compress.graph.units import find_units
+
+
+def totals(model: nn.Module) -> dict[str, Any]:
+    card = card_of(model)
+    names = {"model": card.title, "form": card.source and card.source.form, "size": preprocess_of(model).size}
+    return names | asdict(count(model, example_for(model)))
+
+
+def headline(facts: dict[str, Any]) -> str:
+    form = f" ({facts['form']} form)" if facts["form"] else ""
+    size = "×".join(map(str, facts["size"]))
+    return f"{facts['model']}{form} at {size} px: {facts['params']:,} parameters, {facts['macs']:,} MACs."
+
+
+def layers(model: nn.Module) -> list[dict[str, Any]]:
+    """Every convolution and linear layer. Dense 1×1s have a role, and a reason if they cannot be swapped."""
+    graph = trace(model, example_for(model))
+    units, total, found = {unit.conv: unit for unit in find_units(graph)}, sum(op.macs for op in graph.ops), []
+    for op in filter(lambda op: op.macs, graph.ops):
+        unit, weights = units.get(op), (op.attrs["weight"], op.attrs["bias"])
+        kind = (
+            "linear"
+            if op.kind == "linear"
+            else "depthwise"
+            if op.depthwise
+            else "grouped"
+            if op.attrs["groups"] > 1
+            else "dense"
+        )
+        found.append(
+            {
+                "name": op.layer,
+                "role": unit.role if unit else kind,
+                "inputs": op.inputs[0].channels,
+                "outputs": op.channels,
+                "params": sum(weight.numel() for weight in weights if weight is not None),
+                "macs": op.macs,
+                "share": op.macs / total,
+                "swappable": bool(unit and not unit.obstacle),
+                "skipped": unit and unit.obstacle,
+            }
+        )
+    return found
+
+
+def changes(before: nn.Module, after: nn.Module) -> dict[str, str]:
+    """By layer: the block that has replaced it, or its new width."""
+    new = card_of(after).edits[len(card_of(before).edits) :]
+    blocks = {edit.layer: edit.block for edit in new if isinstance(edit, Replace)}
+    widths, found = {layer["name"]: layer["outputs"] for layer in layers(after)}, {}
+    for layer in layers(before):
+        name, width = layer["name"], layer["outputs"]
+        if name in blocks or widths.get(name, width) != width:
+            found[name] = blocks.get(name) or f"{width} → {widths[name]} channels"
+    return found
