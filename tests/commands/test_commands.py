@@ -1,0 +1,105 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from compress.data import synthetic
+from tests.helpers import ROOT, TINY, colours, needs_native, picture, write
+
+QUICK = "--runtime", "onnxruntime", "--seconds", 0.1
+OWN = "--model", TINY, "--size", 16
+
+
+@pytest.mark.parametrize("launcher", [["-m", "compress"], [ROOT / "cli.py"]])
+def test_help_imports_nothing_heavy(launcher):
+    done = subprocess.run([sys.executable, "-X", "importtime", *launcher, "--help"], capture_output=True, text=True)
+    assert "swap" in done.stdout and "typer" in done.stderr and "numpy" not in done.stderr
+
+
+def test_swap_prints_before_and_after_in_80_columns_and_never_reuses_a_folder(cli):
+    text = cli.text("swap", "--method", "ghost-pe", *OWN, *QUICK)
+    assert all(word in text for word in ("baseline", "ghost-pe", "params", "MACs", "(ms)"))
+    assert max(map(len, text.splitlines())) <= 80
+    found = cli("swap", "--method", "ghost-pe", *OWN, *QUICK)
+    assert found["macs"] < found["before"]["macs"] and len(list(Path("runs").glob("*/model.json"))) == 2
+
+
+def test_a_dry_run_writes_nothing(cli):
+    found = cli("swap", "--method", "l1", "--macs", 0.7, *OWN, "--dry-run")
+    assert "channels" in found["changes"]["3"] and not list(Path().iterdir())
+
+
+def test_train_swap_eval_and_predict(cli):
+    trained = cli("train", TINY, "--data", colours(), "--epochs", 12, "--batch-size", 16, "--out", "big")
+    assert "--trust-code" in cli.error("eval", "big", "--data", colours())
+    common = "--data", colours(), "--trust-code"
+    small = cli("swap", "--method", "ghost-pe", "--model", "big", *common, "--epochs", 1, *QUICK, "--out", "small")
+    assert small["before"]["top1"] == trained["top1"] > 90
+    scored = cli("eval", "small", *common, "--runtime", "onnxruntime", "--precision", "int8", "--split", "val")
+    assert (scored["images"], scored["precision"]) == (13, "int8") and scored["top1"] > 90
+    (guess,) = cli("predict", "small", picture(Path("green.png"), (50, 200, 50)), "--trust-code")["predictions"]
+    assert guess["label"] == "1"
+
+
+def test_a_detector_through_the_same_commands(cli, monkeypatch):
+    monkeypatch.setattr(synthetic, "SCENES", 40)
+    found = cli(
+        "run", "--data", "synthetic", "--methods", "l1", "--epochs", 1, "--original-epochs", 1, *QUICK, "--out", "run"
+    )
+    assert found["data"] == "synthetic" and found["models"][1]["latency"][0]["decode_ms"] > 0
+    assert {"samples.png", "precision-recall.png", "classes.csv"} <= {
+        path.name for path in Path("run/report").iterdir()
+    }
+    scored = cli("eval", "run/l1", "--data", "synthetic", "--runtime", "torch")
+    assert scored["map50"] == pytest.approx(found["models"][1]["map50"], abs=0.01) and scored["ap50"]
+    images = picture(Path("a/x.png")), picture(Path("b/x.jpg"))
+    assert cli("predict", "run/l1", *images, "--threshold", 0, "--out", "seen")["predictions"][1]["boxes"]
+    assert {path.name for path in Path("seen").iterdir()} == {"predictions.json", "x.png", "x-2.png"}
+
+
+@needs_native
+def test_inspect_accounts_for_every_mac(cli):
+    found = cli("inspect", TINY, "--size", 16, "--profile")
+    assert [layer["role"] for layer in found["layers"] if layer["swappable"]] == ["expand", "project", "expand"]
+    assert {sum(each["macs"] for each in found[key]) for key in ("layers", "profile")} == {
+        found["macs"],
+        found["thop_macs"],
+    }
+
+
+@needs_native
+def test_an_empty_cell_says_why(cli):
+    write(Path("odd.py"), "from torch import nn\ndef make(): return nn.Sequential(nn.Conv2d(3, 4, 1), nn.Softplus())")
+    text = cli.text("bench", "odd.py:make", "--size", 8, "--runtime", "native", *QUICK)
+    assert "no kernel for softplus" in " ".join(text.split()) and "onnxruntime" in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("swap", "--method", "gost"), "Did you mean 'ghost'"),
+        (("swap", "--method", "ghost", "--model", "mobilnet-v2"), "Did you mean 'mobilenet-v2'"),
+        (("swap", "--method", "ghost", *OWN, "--layers", "x*"), "matches no pointwise unit"),
+        (("swap", "--method", "ghost", *OWN, "--out", "mine"), "already exists"),
+        (("swap", "--method", "ghost", "--epochs", 3), "needs --data"),
+        (("swap",), "--method"),
+        (("train", TINY, "--data", "nowhere"), "no dataset at 'nowhere'"),
+        (("train", TINY, "--data", "digits", "--out", "mine"), "already exists"),
+        (("train", "tcpd", "--data", "digits"), "classification set"),
+        (("run", "gone.toml"), "gone.toml is not a file"),
+        (("bench", TINY, "--runtime", "onnx"), "Choose from: native"),
+        (("bench", TINY, "--precision", "int8"), "Pass --data"),
+        (("bench", TINY, "--out", "mine/thesis.txt"), "already exists"),
+        (("export", TINY, "--size", 16, "--format", "tflite"), "Unknown format"),
+        (("export", TINY, "--size", 16, "--out", "mine/thesis.txt/x.onnx"), "Check the path"),
+        (("report", "mine"), "has no result.json"),
+        (("predict", TINY, "mine/thesis.txt"), "Cannot read the image"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_loses_nothing(cli, arguments, message):
+    write(Path("mine/thesis.txt"), "precious")
+    assert message in cli.error(*arguments)
+    assert {path: path.read_text() for path in Path().rglob("*") if path.is_file()} == {
+        Path("mine/thesis.txt"): "precious"
+    }

@@ -1,0 +1,88 @@
+import errno
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import compress
+from compress.card import example_for
+from compress.files import claimed
+from compress.report.reading import Reading
+from compress.store import results
+from compress.store.folder import fingerprint
+from tests.helpers import TINY, lively, mixed, result
+
+VERSION_1 = Path(__file__).parents[1] / "fixtures/version-1"
+
+
+def test_a_moved_folder_loads_in_a_new_process():
+    model = compress.create("tcpd-compressed", 2, 32)
+    x = example_for(model)
+    small = lively(compress.swap(compress.swap(model, "ghost-pe", x), "l1", x, macs=0.9), x)
+    compress.save(small, "here")
+    shutil.move("here", "là bas")
+    code = "import compress, torch; from compress.card import *; m = compress.load('là bas'); torch.save(m(example_for(m)), 'y')"
+    subprocess.run([sys.executable, "-c", code], check=True)
+    torch.testing.assert_close(torch.load("y"), small(x))
+    assert {path.name for path in Path("là bas").iterdir()} == {"model.json", "model.safetensors"}
+
+
+def test_a_folder_runs_no_code_unless_asked():
+    compress.save(model := compress.create(TINY), "own")
+    with pytest.raises(compress.UserError, match="--trust-code"):
+        compress.load("own")
+    assert fingerprint(compress.load("own", trust_code=True)) == fingerprint(model)
+
+
+def test_nothing_is_overwritten_and_a_full_disk_leaves_no_half_file(monkeypatch):
+    compress.save(mixed(), "model")
+    results.write(Path("result.json"), result())
+    before = {path: path.read_bytes() for path in Path().rglob("*.*")}
+    with pytest.raises(compress.UserError, match="already exists"):
+        compress.save(mixed(), "model")
+
+    def full(path, content):
+        path.touch()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", full)
+    for attempt in (
+        lambda: compress.save(mixed(), "other"),
+        lambda: results.write(Path("result.json"), result(label="B")),
+    ):
+        with pytest.raises(OSError, match="No space"):
+            attempt()
+    assert {path: path.read_bytes() for path in Path().rglob("*.*")} == before and not Path("other").exists()
+
+
+def test_two_runs_cannot_claim_one_folder():
+    with claimed(Path("run")), pytest.raises(compress.UserError, match="Another run"), claimed(Path("run")):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [(lambda text: text[:300], "cut short"), (lambda text: text.replace('"version": 1', '"version": 2'), "version 2")],
+)
+def test_a_bad_result_file_is_named(damage, message):
+    results.write(path := Path("there.json"), result())
+    path.write_text(damage(path.read_text()))
+    with pytest.raises(compress.UserError, match=f"there.json.*{message}"):
+        results.read(path)
+
+
+@pytest.mark.parametrize("name", ["ghost-pe", "micro", "l1"])
+def test_version_1_model_folders_open(name):
+    model, wanted = compress.load(VERSION_1 / name), json.loads((VERSION_1 / "outputs.json").read_text())[name]
+    x = torch.linspace(-2, 2, 3 * 16 * 16).view(1, 3, 16, 16)
+    assert model(x)[0].tolist() == pytest.approx(wanted, abs=1e-3)
+
+
+def test_version_1_results_open_whole():
+    stored, read = json.loads((VERSION_1 / "result.json").read_text()), results.read(VERSION_1)
+    assert read.model_dump(mode="json", exclude_unset=True) | {"format": "compress-result", "version": 1} == stored
+    assert Reading(read).gains(read.models[1], "fp32")["total"].value > 0

@@ -1,0 +1,76 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from compress.card import Preprocess
+from compress.data.dataset import Box, Sample
+from compress.tasks.centre_losses import focal, losses
+from compress.tasks.centres import decode, encode
+from compress.tasks.detect import Detect
+from compress.tasks.recipes import recipe_for
+
+
+def perfect(targets):
+    shapes = torch.zeros(len(targets.centres), 4, *targets.centres.shape[2:])
+    shapes[targets.image, :, targets.cell[:, 1], targets.cell[:, 0]] = torch.cat([targets.extent, targets.offset], 1)
+    return torch.cat([targets.centres.logit(1e-6), shapes], dim=1)
+
+
+cells = st.tuples(st.integers(0, 23), st.integers(0, 15))
+objects = st.tuples(cells, st.floats(0.01, 0.99), st.floats(1, 60), st.floats(1, 60), st.integers(0, 2))
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(objects, min_size=1, max_size=6, unique_by=lambda each: each[0]))
+def test_decoding_inverts_encoding(drawn):
+    centres = torch.tensor([[4 * (x + offset), 4 * (y + 1 - offset)] for (x, y), offset, *_ in drawn])
+    half, labels = torch.tensor([each[2:4] for each in drawn]) / 2, torch.tensor([each[4] for each in drawn])
+    corners = torch.cat([centres - half, centres + half], dim=1)
+    found = decode(perfect(encode(corners[None], labels[None], 3, (64, 96))))[0]
+    found = found[found[:, 4] > 0.9999]
+    distances = torch.cdist(torch.cat([corners, labels[:, None]], 1).double(), found[:, [0, 1, 2, 3, 5]].double())
+    assert len(found) == len(drawn) and distances.amin(dim=1).max() < 1e-3
+
+
+def test_each_loss_by_hand():
+    """A box of 4×4 cells centred at (0.75, 0.25), on a map of 1×3 cells whose outputs are all 0."""
+    targets = encode(torch.tensor([[[-5.0, -7, 11, 9]]]), torch.tensor([[0]]), 1, (4, 12))
+    terms = losses((torch.zeros(1, 5, 1, 3), torch.zeros(1, 1, 1, 3)), targets)
+    unit = 0.5**2 * math.log(2)  # of either kind of cell at p = 0.5; σ is 0.75 × 4 / 6 = 0.5
+    wanted = {"centre": unit * (1 + (1 - math.exp(-2)) ** 4 + (1 - math.exp(-8)) ** 4), "foreground": 3 * unit}
+    assert {name: term.item() for name, term in terms.items()} == pytest.approx(wanted | {"size": 8, "offset": 1})
+    assert targets.foreground.flatten().tolist() == [1, 1, 0]  # 3σ at α = 0.95 is 1.9 cells
+    assert focal(torch.tensor([3.0]).log(), torch.ones(1)).item() == pytest.approx(-(0.25**2) * math.log(0.75))
+
+
+@pytest.mark.parametrize("box_loss", ["l1", "giou"])
+def test_an_empty_batch_with_extreme_half_logits_is_finite_and_costs(box_loss):
+    targets = encode(torch.zeros(1, 1, 4), torch.tensor([[-1]]), 1, (8, 8))
+    cost = {x: sum(losses((torch.full((1, 5, 2, 2), x).half(),), targets, box_loss).values()) for x in (-100.0, 100.0)}
+    assert cost == pytest.approx({-100.0: 0, 100.0: 400})
+
+
+def bright_box(size):
+    image = torch.zeros(150, 300, dtype=torch.uint8)
+    image[60:78, 90:120] = 255
+    sample = Sample("a", image.numpy(), boxes=(Box("x", (90, 60, 120, 78)),))
+    return Detect([sample], ["x"], Preprocess(size=size, fit="letterbox"), mirror=True)
+
+
+def test_boxes_come_back_in_the_original_pixels():
+    task = bright_box((96, 96))
+    targets = encode(task.objects[0][None, :, :4], task.objects[0][None, :, 4].long(), 1, (96, 96))
+    (found,) = task.describe(task.interpret(perfect(targets)), 0.5)[0]["boxes"]
+    assert found["box"] == pytest.approx([90, 60, 120, 78], abs=0.1)
+
+
+def test_targets_follow_the_augmented_image_and_training_ends_on_whole_frames():
+    task, recipe = bright_box((160, 320)), recipe_for("detect", epochs=2, zoom=(0.8, 1.2))
+    for epoch, size in enumerate([(128, 128), (160, 320)]):
+        images, targets = task.batch(torch.zeros(8, dtype=int), recipe, epoch, torch.Generator(), torch.device("cpu"))
+        assert images.shape[2:] == size and len(targets.image)
+        for image, centre in zip(targets.image, 4 * (targets.cell + targets.offset), strict=True):
+            assert ((images[image, 0] > 0).nonzero().float().mean(0).flip(0) + 0.5 - centre).abs().max() < 1
