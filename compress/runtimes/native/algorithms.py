@@ -15,11 +15,11 @@ from compress.runtimes.native.nodes import Node
 from compress.runtimes.native.targets import Target
 from compress.runtimes.native.weights import is_run
 
-c, x, y = hl.Var("c"), hl.Var("x"), hl.Var("y")
+c, x, y, panel = map(hl.Var, ("c", "x", "y", "panel"))
 
 
 def _sigmoid(v: hl.Expr) -> hl.Expr:
-    return 1 / (1 + hl.exp(-hl.clamp(v, -80, 80)))
+    return 1 / (1 + hl.fast_exp(-hl.clamp(v, -80, 80)))
 
 
 ACTIVATIONS: dict[str, Callable[[hl.Expr], hl.Expr]] = {
@@ -105,9 +105,9 @@ class Pipeline:
         return value * self.weights[node, "scale"][c] + self.weights[node, "shift"][c]
 
     def _quantise(self, node: Node, value: hl.Expr) -> hl.Expr:
-        dtype = tiling.dtype(node, self.target)
-        low = 0 if dtype.kind == "u" else -128
-        return hl.cast(halide_type(dtype), hl.i32(hl.round(hl.clamp(self._affine(node, value), low, low + 255))))
+        """The cast truncates, which rounds because a half has been added."""
+        level, dtype = hl.i32(hl.min(hl.max(value, 0), self.weights[node, "high"][c])), tiling.dtype(node, self.target)
+        return hl.cast(halide_type(dtype), level - self.target.offset)
 
     def _act(self, node: Node, value: hl.Expr) -> hl.Expr:
         return ACTIVATIONS[node.attrs["function"]](value)
@@ -142,26 +142,29 @@ class Pipeline:
         return hl.unsafe_promise_clamped(self.weights[node, name][position * run], 0, limit - run)
 
     def _conv(self, node: Node, *_: object) -> hl.Expr:
-        integer = "rescale" in node.arrays
-        total, domains, (rows, columns) = hl.Func("sum"), [], node.attrs["kernel"]
-        total[c, x, y] = hl.i32(0) if integer else self.weights[node, "bias"][c]
+        """The sums are indexed by a panel of weights, and by the channel within that panel."""
+        integer, (rows, columns), tile = (
+            "rescale" in node.arrays,
+            node.attrs["kernel"],
+            self.arrays[node, "weight0"].shape[-2],
+        )
+        total, domains = hl.Func("sum"), []
+        total[c, x, y, panel] = hl.i32(0) if integer else self.weights[node, "bias"][panel * tile + c]
         for number, source in enumerate(node.inputs):
-            *_, runs, tile, dot = self.arrays[node, f"weight{number}"].shape
+            *_, runs, _, dot = self.arrays[node, f"weight{number}"].shape
             r = hl.RDom([(0, dot), (0, runs), (0, columns), (0, rows)])
             limit = source.channels if source.planar else self.target.padded(source.channels)
-            value = self.funcs[source][
-                self._channel(node, f"read{number}", r.y, limit, dot) + r.x, *self._tap(node, r.z, r.w)
-            ]
-            weight = self.weights[node, f"weight{number}"][r.x, c % tile, r.y, r.z, r.w, c // tile]
+            channel = self._channel(node, f"read{number}", r.y, limit, dot) + r.x
+            value = self.funcs[source][channel, *self._tap(node, r.z, r.w)]
+            weight = self.weights[node, f"weight{number}"][r.x, c, r.y, r.z, r.w, panel]
             if integer and self.target.weights == "int8":  # the form that Halide turns into a dot product
-                total[c, x, y] += hl.i32(hl.i16(value) * hl.i16(weight))
+                total[c, x, y, panel] += hl.i32(hl.i16(value) * hl.i16(weight))
             else:
-                total[c, x, y] += hl.i32(value) * hl.i32(weight) if integer else value * weight
+                total[c, x, y, panel] += hl.i32(value) * hl.i32(weight) if integer else value * weight
             domains.append(r)
         self.reductions[node] = Reduction(total, domains)
-        if integer:
-            return hl.f32(total[c, x, y]) * self.weights[node, "rescale"][c] + self.weights[node, "bias"][c]
-        return total[c, x, y]
+        result = total[c % tile, x, y, c // tile]
+        return hl.f32(result) * self.weights[node, "rescale"][c] + self.weights[node, "bias"][c] if integer else result
 
     def _depthwise(self, node: Node, _: object) -> hl.Expr:
         """Rows outside the map are read from its edge, and meet an extra row of weights that is all zeros."""
@@ -182,9 +185,10 @@ class Pipeline:
         return reduce(hl.max, (self._nearest(node.inputs[0], *tap)[0] for tap in taps))
 
     def _mean(self, node: Node, _: object) -> hl.Expr:
+        """Backwards: it starts on what was written last, and ends on what is read next, so both are still in cache."""
         total, (height, width) = hl.Func("total"), self.size(node.inputs[0])
         r = hl.RDom([(0, width), (0, height)])
-        total[c, x, y] += self.funcs[node.inputs[0]][c, r.x, r.y]
+        total[c, x, y] += self.funcs[node.inputs[0]][c, width - 1 - r.x, height - 1 - r.y]
         self.reductions[node] = Reduction(total, [r])
         return total[c, x, y] * hl.f32(1 / (height * width))
 
@@ -213,4 +217,4 @@ class Pipeline:
             copy[self._channel(node, f"write{number}", r.x, node.channels), x, y] = self.funcs[source][read, x, y]
             domains.append(r)
         self.reductions[node] = Reduction(copy, domains)
-        return copy
+        return hl.lambda_func(c, x, y, copy[c, x, y])

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import re
 import tempfile
 from collections.abc import Callable
 from functools import cache
@@ -11,6 +12,7 @@ from pathlib import Path
 import halide as hl
 import numpy as np
 import platformdirs
+from llvmlite import binding as llvm
 
 from compress.files import write_bytes
 from compress.runtimes.native.algorithms import Pipeline
@@ -19,6 +21,9 @@ from compress.runtimes.native.nodes import Node
 from compress.runtimes.native.schedules import schedule
 from compress.runtimes.native.targets import Target
 from compress.runtimes.native.weights import is_run
+
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
 
 Arrays = dict[tuple[Node, str], np.ndarray]
 
@@ -63,12 +68,26 @@ def _cached(name: str, emit: Callable[[str], object]) -> bytes:
     return code
 
 
+def assemble(assembly: str, cpu: str = "") -> bytes:
+    """LLVM's assembly as object code. `cpu` replaces any that the functions name."""
+    module = llvm.parse_assembly(
+        re.sub(r'"(target-cpu|tune-cpu|target-features)"="[^"]*"', "", assembly) if cpu else assembly
+    )
+    options = {"opt": 3 if cpu else 0, "reloc": "pic", "codemodel": "small"}
+    return llvm.Target.from_triple(module.triple).create_target_machine(cpu, **options).emit_object(module)
+
+
 def kernel_object(name: str, kernel: Kernel, arrays: Arrays, target: Target, threads: int) -> bytes:
     def emit(path: str) -> None:
         pipeline = Pipeline(kernel, target, arrays)
         schedule(pipeline, threads)
-        bare = hl.Target(f"{target.halide}-no_asserts-no_bounds_query-no_runtime")  # the caller checks shapes
-        pipeline.output.compile_to_object(path, pipeline.arguments, name, bare)
+        bare = f"{target.halide}-no_asserts-no_bounds_query-no_runtime"  # the caller checks shapes
+        if target.cpu and any("rescale" in node.arrays for node in kernel.nodes):
+            # Halide uses VNNI only for Zen 4 and later. Its output for those is finished for the CPU that has less.
+            pipeline.output.compile_to_llvm_assembly(path, pipeline.arguments, name, hl.Target(f"{bare}-avx512_zen4"))
+            Path(path).write_bytes(assemble(Path(path).read_text(), target.cpu))
+        else:
+            pipeline.output.compile_to_object(path, pipeline.arguments, name, hl.Target(bare))
 
     return _cached(name, emit)
 

@@ -3,6 +3,7 @@
 from llvmlite import binding as llvm
 from llvmlite import ir
 
+from compress.runtimes.native.compiler import assemble
 from compress.runtimes.native.program import Program, Step
 
 BASES = ("input", "output", "weights", "arena")  # the driver's arguments
@@ -11,9 +12,6 @@ _POINTER = _BYTE.as_pointer()
 # halide_buffer_t, as seven 64-bit words. Shapes are compiled in, so a kernel uses only the address of the data.
 _BUFFER, _HOST, _DIMENSIONS = ir.ArrayType(_POINTER, 7), 2, 5
 _MOST_DIMENSIONS = 6
-
-llvm.initialize_all_targets()
-llvm.initialize_all_asmprinters()
 
 
 def _define(module: ir.Module, name: str, steps: list[Step]) -> ir.Function:
@@ -38,8 +36,7 @@ def _define(module: ir.Module, name: str, steps: list[Step]) -> ir.Function:
 def _emit(module: ir.Module, program: Program) -> bytes:
     architecture = "x86_64" if program.target.halide.startswith("x86") else "aarch64"
     module.triple = llvm.get_process_triple() if program.target.name == "host" else f"{architecture}-unknown-linux-gnu"
-    machine = llvm.Target.from_triple(module.triple).create_target_machine(opt=0, reloc="pic", codemodel="small")
-    return machine.emit_object(llvm.parse_assembly(str(module)))
+    return assemble(str(module))
 
 
 def entry_points(program: Program, entries: dict[str, list[Step]]) -> bytes:

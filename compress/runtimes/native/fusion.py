@@ -9,9 +9,7 @@ from dataclasses import dataclass, field
 from compress.runtimes.native.nodes import ELEMENTWISE, Node, ordered, users_of
 
 WINDOWS = ("depthwise", "maxpool")
-MIN_STRIP_PIXELS = int(
-    __import__("os").environ.get("MS", 400)
-)  # a smaller map stays in cache whole, and tiles better as one run of pixels than as rows
+MIN_STRIP_PIXELS = 400  # a smaller map stays in cache whole, and tiles better as one run of pixels than as rows
 
 
 @dataclass(eq=False)
@@ -86,7 +84,7 @@ def _stages(output: Node) -> list[Stage]:
 
 def _light(stage: Stage) -> bool:
     """Whether it costs little more than a copy, so that storing it whole would be most of its cost."""
-    return stage.kind in ("elementwise", "pad")
+    return stage.kind in ("elementwise", "pad", "upsample")
 
 
 def _joins(stage: Stage, reader: Stage) -> bool:

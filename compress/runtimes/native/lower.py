@@ -110,7 +110,9 @@ class _Lowering:
 
     def binary(self, op: Op) -> View:
         """The larger operand, or else the one in fewer pieces, keeps its arrangement."""
-        first, second = sorted(op.inputs, key=lambda x: (-np.prod(_size(x)), len(self.views[x].parts)))
+        first, second = sorted(
+            op.inputs, key=lambda x: (-np.prod(_size(x)), x.kind == "upsample", len(self.views[x].parts))
+        )
         lead = self.compact(first)
         pairs = zip(lead.parts, self.views[second].arranged_as(lead, op.layer).parts, strict=True)
         return lead.moved({a: Node(op.kind, [a, b], a.shape, layer=op.layer) for a, b in pairs})

@@ -18,7 +18,8 @@ class Node:
                 which are `read0`, `read1`...; `bias`; and `rescale` when the weights are integers
     depthwise   `weight`: channels × kernel rows × kernel columns; `bias`
     gather      channels `read0`... of each input go to `write0`...
-    affine, quantise    `scale` and `shift`
+    affine      `scale` and `shift`
+    quantise    `high`, the greatest level of each channel
     pad, maxpool, mean, upsample, act, add, mul
     """
 

@@ -3,25 +3,20 @@
 import os
 from math import ceil
 
-E = os.environ.get
-
 import halide as hl
 
 from compress.runtimes.native import tiling
 from compress.runtimes.native.algorithms import Pipeline, c, x, y
 from compress.runtimes.native.fusion import WINDOWS, Stage
 from compress.runtimes.native.nodes import Node
+from compress.runtimes.native.weights import is_run
 
 ci, xi, yi, lane, strip, task = map(hl.Var, ("ci", "xi", "yi", "lane", "strip", "task"))
 SHIFT = hl.TailStrategy.ShiftInwards  # the last tile overlaps the one before, so that none is partial
 GUARD = hl.TailStrategy.GuardWithIf
 STACK_BYTES = 128 << 10
-L1_WEIGHTS = (
-    int(E("L1", 12)) << 10
-)  # weights this small stay in the first-level cache, beside the pixels that stream past
-BLOCK_BYTES = (
-    int(E("BB", 96)) << 10
-)  # of inputs, which stay in the second-level cache while every panel of weights passes over them
+L1_WEIGHTS = 12 << 10  # weights this small stay in the first-level cache, beside the pixels that stream past
+BLOCK_BYTES = 192 << 10  # of inputs, which stay in the second-level cache while every panel of weights passes over them
 PARALLEL_MACS = 200_000  # less work than this costs more to share out than to do
 
 
@@ -49,12 +44,13 @@ def _conv(pipeline: Pipeline, node: Node, func: hl.Func) -> None:
         _vectors(update, lanes).unroll(x).unroll(y)
         if "rescale" in node.arrays and pipeline.target.dot > 1:
             update.atomic().vectorize(r.x)
-        if len(node.arrays[f"read{number}"]) <= 4:  # the image's colours: too short a loop to repay its branch
+        runs = pipeline.arrays[node, f"weight{number}"].shape[3]
+        if runs <= 4:  # the image's colours: too short a loop to repay its branch
             update.unroll(r.y)
-            if E("UZ"):
-                update.unroll(r.z)
-        elif E("UK") and len(node.arrays[f"read{number}"]) % 8 == 0:
-            update.unroll(r.y, int(E("UK")))
+        elif tile.vectors == 1 and node.attrs["kernel"][1] > 1:  # loads set its pace, and neighbours can share them
+            update.reorder(r.z, x, y, r.y).unroll(r.z)
+        elif runs % 2 == 0:
+            update.unroll(r.y, 2)
 
 
 def _window(pipeline: Pipeline, node: Node, func: hl.Func) -> None:
@@ -68,10 +64,6 @@ def _window(pipeline: Pipeline, node: Node, func: hl.Func) -> None:
         total, (r,) = pipeline.reductions[node].func, pipeline.reductions[node].domains
         total.compute_at(func, c).store_in(hl.MemoryType.Register).vectorize(c).unroll(x)
         total.update().reorder(c, r.x, x, r.y).vectorize(c).unroll(r.x).unroll(x)
-        if E("UY"):
-            total.update().unroll(r.y)
-        if E("AP") and node.shape[1] > 2 * columns:
-            func.always_partition([x])
 
 
 def _mean(pipeline: Pipeline, node: Node, func: hl.Func) -> None:
@@ -85,14 +77,20 @@ def _mean(pipeline: Pipeline, node: Node, func: hl.Func) -> None:
 
 
 def _gather(pipeline: Pipeline, node: Node, func: hl.Func) -> None:
-    """Scalar moves. Several pixels share each look-up in the tables."""
-    columns = min(8, pipeline.size(node)[1])
-    if not node.planar:
-        func.vectorize(c, pipeline.target.lanes)
-    elif columns > 1:
-        func.reorder(x, y, c).vectorize(x, columns, SHIFT)
-    for number, r in enumerate(pipeline.reductions[node].domains):
-        func.update(number).split(x, x, xi, columns, GUARD).reorder(xi, r.x, x).unroll(xi)
+    """A few pixels are put together at a time. Runs move as vectors, and other channels share their look-ups."""
+    lanes, columns, copy = pipeline.target.lanes, min(8, pipeline.size(node)[1]), pipeline.reductions[node]
+    func.split(x, x, xi, columns, SHIFT).reorder(c, xi, x).never_partition([x])
+    if node.planar and node.pixels > 1:
+        func.unroll(xi).reorder(xi, c)
+    else:
+        func.vectorize(c, min(lanes, pipeline.geometry(node)[0][0]), SHIFT)
+    copy.func.compute_at(func, x).align_bounds(c, lanes).vectorize(c, lanes)
+    for number, r in enumerate(copy.domains):
+        update, read = copy.func.update(number).unroll(x), node.arrays[f"read{number}"]
+        if is_run(read) and is_run(node.arrays[f"write{number}"]) and not node.inputs[number].planar:
+            update.vectorize(r.x, lanes, GUARD)
+        else:
+            update.reorder(x, r.x)
 
 
 def _loops(pipeline: Pipeline, stage: Stage, func: hl.Func) -> None:

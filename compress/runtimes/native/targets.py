@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import halide as hl
 
 from compress.errors import check_choice
+from compress.timing.machine import instruction_sets
 
 _AVX2 = "sse41-avx-avx2-f16c-fma"
 _AVX512 = f"{_AVX2}-avx512-avx512_skylake"
@@ -12,14 +13,14 @@ TARGETS = {
     "host": "host",
     "x86-64-avx2": f"x86-64-linux-{_AVX2}",
     "x86-64-avx512": f"x86-64-linux-{_AVX512}",
-    "x86-64-avx512-vnni": f"x86-64-linux-{_AVX512}-avx512_cannonlake-avx512_zen4",
+    "x86-64-avx512-vnni": f"x86-64-linux-{_AVX512}",
     "arm64": "arm-64-linux",
     "arm64-dotprod": "arm-64-linux-arm_dot_prod",
 }
 
 # What a CPU needs to run each target's code, by NumPy's names. The best of each architecture comes first.
 NEEDS = {
-    "x86-64-avx512-vnni": ("AVX512_ICL", "AVX512BF16"),
+    "x86-64-avx512-vnni": ("AVX512_CLX",),
     "x86-64-avx512": ("AVX512_SKX",),
     "x86-64-avx2": ("AVX2", "FMA3", "F16C"),
     "arm64-dotprod": ("ASIMDDP",),
@@ -39,6 +40,12 @@ class Target:
     dot: int
     activations: str
     weights: str
+    cpu: str | None = None  # LLVM's name for a CPU with VNNI, where Halide has no target for it
+
+    @property
+    def offset(self) -> int:
+        """What is taken from a level between 0 and 255 to store it."""
+        return 128 if self.activations == "int8" else 0
 
     def padded(self, channels: int) -> int:
         return -(-channels // self.lanes) * self.lanes
@@ -47,11 +54,13 @@ class Target:
 def resolve(name: str) -> Target:
     target = hl.Target(TARGETS[check_choice("target", name, TARGETS)])
     features = set(target.to_string().split("-"))
-    lanes = target.natural_vector_size(hl.Float(32))
+    lanes, cpu = target.natural_vector_size(hl.Float(32)), None
     if "x86" not in features:
         integers = (4, "int8", "int8") if "arm_dot_prod" in features else (1, "int16", "int16")
     elif features & {"avx512_zen4", "avx512_zen5", "avx512_sapphirerapids"}:
         integers = (4, "uint8", "int8")
+    elif name == "x86-64-avx512-vnni" or (name == "host" and "AVX512_CLX" in instruction_sets()):
+        integers, cpu = (4, "uint8", "int8"), "cascadelake"
     else:
         integers = (2, "int16", "int16")
-    return Target(name, target.to_string(), lanes, 16 if "x86" in features and lanes < 16 else 32, *integers)
+    return Target(name, target.to_string(), lanes, 16 if "x86" in features and lanes < 16 else 32, *integers, cpu)

@@ -12,7 +12,7 @@ from compress.runtimes.native.targets import Target
 CACHE_LINE = 64
 LATENCY = 4  # cycles before an accumulator can take the next multiply-add
 PORTS = 2  # multiply-adds that start in a cycle, and loads likewise
-STRIP_PIXELS = int(__import__("os").environ.get("SP", 48))
+STRIP_PIXELS = 48
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,8 @@ def conv_tile(node: Node, size: tuple[int, int], target: Target) -> Tile:
     def cycles(tile: Tile) -> float:
         pixels = tile.columns * tile.rows
         step = max(pixels * tile.vectors / PORTS, (pixels + tile.vectors) / PORTS, LATENCY)
-        step += (
-            pixels + 2 * tile.vectors
-        ) / 16  # fewer loads leave slack for cache misses, which the weights have most
+        # The loop's own cost, and slack for cache misses: fewer loads leave more, and the weights miss most.
+        step += 1 + (pixels + 2 * tile.vectors) / 16
         return step * vectors / tile.vectors * ceil(size[1] / tile.columns) * ceil(size[0] / tile.rows)
 
     tiles = (

@@ -4,7 +4,7 @@ Concat, split, shuffle and index maps only make new views. They cost nothing, be
 channels wherever they are, and a per-channel operator runs on each underlying node with its weights reordered.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -65,11 +65,20 @@ class View:
         """A view that per-channel operators can work on node by node."""
         once = len(set(self.places)) == len(self.places)
         covered = len(self.places) >= MIN_COVER * sum(node.channels for node in self.parts)
-        return self if once and covered and not self.places[0][0].planar else View.of(self.gather(layer))
+        if once and covered and not self.places[0][0].planar:
+            return self
+        write = np.concatenate([own for _, own in self.parts.values()]).argsort().astype(np.int32)  # runs stay runs
+        return View.of(self.gather(layer, write=write)).select(write.tolist())
 
     def arranged_as(self, other: "View", layer: str) -> "View":
         if self.layout == other.layout and not any(node.planar for node in self.parts):
             return self
+        first = self.places[0][0]
+        if first.kind == "upsample" and all(node.attrs is first.attrs for node in self.parts):  # copy while it is small
+            small = self.moved({node: node.inputs[0] for node in self.parts}).arranged_as(other, layer)
+            return small.moved(
+                {node: replace(first, inputs=[node], shape=(*self.size, node.channels)) for node in small.parts}
+            )
         copies = {
             node: self.select(own.tolist()).gather(layer, node.channels, read)
             for node, (read, own) in other.parts.items()
