@@ -40,6 +40,7 @@ class Source(Record):
     name: str
     classes: int | None = None
     form: str | None = None
+    pretrained: bool = False  # not needed to rebuild it, but it says what unnamed classes are
 
 
 class Replace(Record):

@@ -83,14 +83,14 @@ def read_text(path: Path) -> str:
         raise UserError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from error
 
 
-def parse(path: Path, loads: Callable[[str], Any], *faults: type[Exception]) -> Any:
-    """Read a structured text file. `faults` are what `loads` raises on bad syntax, besides ValueError."""
+def parse(path: Path, loads: Callable[[str], Any], fault: type[Exception] = ValueError) -> Any:
+    """Read a structured text file. `fault` is what `loads` raises on bad syntax."""
     text = read_text(path)
     try:
         return loads(text)
     except RecursionError as error:
         raise UserError(f"{path} is nested too deeply to be a real file of its kind.") from error
-    except (ValueError, *faults) as error:
+    except (ValueError, fault) as error:
         raise UserError(f"{path} is malformed or cut short: {' '.join(str(error).split())}.") from error
 
 

@@ -8,7 +8,6 @@ import torch
 from PIL import Image
 from torch import nn
 
-from compress.blocks import GhostPE
 from compress.blocks.layers import ConvUnit, shuffle
 from compress.runtimes import has_native
 from compress.store.results import Entry, Machine, Protocol, Result, Run, Timing
@@ -50,24 +49,6 @@ def mixed():
     """A residual chain, then a shuffle stage of odd half-width."""
     layers = ConvUnit(3, 16, 3, 2, act="relu"), Residual(16, 48), Residual(16, 64), ConvUnit(16, 58, act="relu")
     return classifier(*layers, Shuffled(58), Shuffled(58), width=58)
-
-
-@torch.no_grad()
-def lively(model, example):
-    """Non-zero gates and non-trivial BatchNorms, with statistics that keep the signal alive to the output."""
-    norms = [module for module in model.modules() if isinstance(module, nn.BatchNorm2d)]
-    for module in model.modules():
-        if isinstance(module, GhostPE) and module.gate:
-            module.gate.weight.normal_(std=0.5)
-    for norm in norms:
-        norm.weight.uniform_(0.5, 1.5)
-        norm.bias.normal_(std=0.3)
-        norm.momentum = 1.0
-    model.train()(torch.randn(4, *example.shape[1:]))
-    for norm in norms:
-        norm.running_var.add_(0.5 * norm.running_var.mean())
-        norm.momentum = 0.1
-    return model.eval()
 
 
 def error(got, wanted):

@@ -48,5 +48,5 @@ def bench(
     entries, protocol = describe(opened, corpus)
     reading = Reading(result_of(entries, time_models(opened, settings, corpus), settings, protocol))
     results.write(out, reading.result)
-    parts = tables.conditions(reading), *tables.summary(reading), tables.latency({"": reading}), f"Saved to {out}"
-    emit(json, reading.as_json() | {"out": out}, *parts)
+    parts = *tables.summary(reading), tables.latency({"": reading})
+    emit(json, reading.as_json() | {"out": out}, tables.conditions(reading), *parts, f"Saved to {out}")

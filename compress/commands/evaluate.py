@@ -33,7 +33,15 @@ def evaluate(
     runtimes.check_settings([runtime] if runtime else [], [precision], calibrated=True)
     corpus = Corpus(data)
     opened = o.open_model(
-        corpus, trust_code, model=model, classes=classes, size=size, pretrained=pretrained, weights=weights, form=form
+        corpus,
+        trust_code,
+        0,
+        model=model,
+        classes=classes,
+        size=size,
+        pretrained=pretrained,
+        weights=weights,
+        form=form,
     )
     name_classes(opened, corpus.dataset, retrain=False)
     if card_of(opened).trained != "all":

@@ -35,7 +35,15 @@ def export(
 
     bench, corpus = o.bench_for(None, [precision], data is not None), o.open_corpus(data)
     opened = o.open_model(
-        corpus, trust_code, model=model, classes=classes, size=size, pretrained=pretrained, weights=weights, form=form
+        corpus,
+        trust_code,
+        0,
+        model=model,
+        classes=classes,
+        size=size,
+        pretrained=pretrained,
+        weights=weights,
+        form=form,
     )
     out = o.free_path(out, folder_name(card_of(opened).title) + (".onnx" if format == "onnx" else f"-{format}"))
     with tempfile.TemporaryDirectory() as folder:

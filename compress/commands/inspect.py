@@ -1,6 +1,6 @@
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -27,6 +27,7 @@ def inspect(
     from compress.card import example_for
     from compress.graph.counts import thop_macs
     from compress.report import tables
+    from compress.report.table import Table
     from compress.study.survey import headline, layers, totals
 
     corpus = o.open_corpus(data)
@@ -38,10 +39,13 @@ def inspect(
         "form": form,
         "width": width,
     }
-    opened = o.open_model(corpus, trust_code, model=model, **network)
-    facts = totals(opened) | {"layers": layers(opened), "thop_macs": thop_macs(opened, example_for(opened))}
+    opened = o.open_model(corpus, trust_code, 0, model=model, **network)
+    facts: dict[str, Any] = totals(opened) | {
+        "layers": layers(opened),
+        "thop_macs": thop_macs(opened, example_for(opened)),
+    }
     conventions = ", ".join(f"{name} {value:,}" for name, value in facts["conventions"].items())
-    parts = [
+    parts: list[str | Table] = [
         tables.layers(facts["layers"]),
         headline(facts),
         f"thop counts {facts['thop_macs']:,} MACs. As the papers count: {conventions}.",
@@ -57,4 +61,4 @@ def inspect(
             kernels, peak = profiler.profile(job, precision), profiler.peak_macs_per_ms(job, precision)
         facts |= {"profile": [kernel.model_dump() for kernel in kernels], "peak_gmacs": peak / 1e6}
         parts.append(tables.profile(kernels, peak))
-    emit(json, facts, *parts)  # type: ignore[arg-type]
+    emit(json, facts, *parts)

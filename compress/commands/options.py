@@ -76,14 +76,14 @@ def open_corpus(data: str | None) -> "Corpus | None":
     return None if data is None else Corpus(data)
 
 
-def open_model(corpus: "Corpus | None", trust_code: bool, seed: int | None = None, **network: Any) -> "nn.Module":
+def open_model(corpus: "Corpus | None", trust_code: bool, seed: int | None, **network: Any) -> "nn.Module":
     from compress.files import validate
     from compress.study.network import Network
     from compress.training.process import tune_for_training
 
     tune_for_training()
     return validate(Network, given(**network), "The model").open(
-        corpus and corpus.dataset, seed=seed or 0, trust_code=trust_code
+        corpus.dataset if corpus else None, seed=seed or 0, trust_code=trust_code
     )
 
 
@@ -96,7 +96,7 @@ def open_models(names: list[str], corpus: "Corpus | None", trust_code: bool, **n
     models: dict[str, nn.Module] = {}
     for name in names:
         own = {"size": network["size"]} if is_folder(name) and not all(map(is_folder, names)) else network
-        model = open_model(corpus, trust_code, model=name, **own)
+        model = open_model(corpus, trust_code, 0, model=name, **own)
         if corpus and card_of(model).trained == "all":
             name_classes(model, corpus.dataset, retrain=False)
         models[distinct(Path(name).resolve().name, models)] = model

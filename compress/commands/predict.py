@@ -29,7 +29,7 @@ def predict(
     from compress.study import predictions
 
     opened = o.open_model(
-        None, trust_code, model=model, classes=classes, size=size, pretrained=pretrained, weights=weights, form=form
+        None, trust_code, 0, model=model, classes=classes, size=size, pretrained=pretrained, weights=weights, form=form
     )
     if out or card_of(opened).task == "detect":
         out = o.free_path(out, "predictions")

@@ -22,5 +22,5 @@ def report(
     sections = document.compose(paths, max_loss)
     with staged(out) as scratch:
         document.write(sections, scratch)
-    parts = (part for section in sections for part in (section.conditions, *section.summary, section.answer))
+    parts = (part for section in sections for part in section.digest)
     emit(json, document.as_json(sections) | {"out": out}, *parts, f"The report is in {out / 'report.html'}")

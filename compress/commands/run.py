@@ -80,4 +80,4 @@ def run(
     (section,) = run_study(validate(Study, content, study or "The study"), folder, trust_code=trust_code)
     page = folder / REPORT / "report.html"
     facts = section.data[0] | {"answer": section.answer, "out": folder, "report": page}
-    emit(json, facts, section.conditions, *section.summary, section.answer, f"The report is in {page}")
+    emit(json, facts, *section.digest, f"The report is in {page}")

@@ -27,7 +27,7 @@ SHIPPED = ("__init__.py", "errors.py", "engines/*.py", "timing/*.py")
 
 
 def _targets(chosen: Sequence[str], precision: str) -> dict[str, tuple[str, ...]]:
-    """With what each needs of a CPU, best first. By default all, less those that add only integer instructions to fp32."""
+    """With what each needs of a CPU, best first. By default, all that make a difference at this precision."""
     runtimes.require_native()
     from compress.runtimes.native.targets import INTEGER_ONLY, NEEDS
 

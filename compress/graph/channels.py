@@ -39,7 +39,7 @@ class Coupling:
         return [np.array(group) for group in groups.values()]
 
     def free_order(self, conv: Op) -> list[Op] | None:
-        """The operators that carry `conv`'s channels, if these can be reordered with no add, concat or output seeing it."""
+        """The operators that carry `conv`'s channels, if no add, concat or output would see them reordered."""
         own = self.bundles[conv]
         carriers = [op for op, bundles in self.bundles.items() if np.isin(bundles, own).any()]
         plain = all(np.array_equal(self.bundles[op], own) and op.kind not in ("add", "select") for op in carriers)

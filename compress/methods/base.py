@@ -23,14 +23,14 @@ ROLES = ("auto", "expand", "project", "all")
 
 class Options(Record):
     layers: tuple[str, ...] = ("auto",)
-    macs: float | None = Field(None, gt=0, le=1)  # l1 and width: the share of the MACs to keep
-    keep: float | None = Field(None, gt=0, le=1)  # l1: the share of each layer's channels to keep, in place of `macs`
+    macs: float | None = Field(default=None, gt=0, le=1)  # l1 and width: the share of the MACs to keep
+    keep: float | None = Field(default=None, gt=0, le=1)  # l1: or else the share of each layer's channels
     from_scratch: bool = False
     cheap_kernel: Literal[1, 3, 5] = 1  # Ghost blocks: the paper's is 1, and GhostNet's 3
     gate_offset: float | None = None  # Ghost-PE and Ghost-PC: by default 1 from scratch, and 0 when inheriting
     gate: bool = True  # False leaves only the offset: the control that shows what the gate contributes
     groups: PositiveInt = 2  # Micro
-    reduction: float = Field(2.0, gt=0)  # Micro: the input width over the hidden width
+    reduction: float = Field(default=2.0, gt=0)  # Micro: the input width over the hidden width
 
     @field_validator("layers", mode="before")
     @classmethod

@@ -1,4 +1,4 @@
-"""Ghost, Ghost-PE and Ghost-PC. `main` inherits the stronger half of the filters, and each stands in for a weaker one."""
+"""The Ghost blocks. `main` inherits the stronger half of the filters, and each stands in for a weaker one."""
 
 import torch
 import torch.nn.functional as F
@@ -55,8 +55,8 @@ def swap(name: str, surgery: Surgery, units: list[Unit]) -> None:
         return
     orders = {}
     for unit in units:  # before any is replaced, because reordering one unit edits the next
-        order = _pair_up(surgery.model.get_parameter(f"{unit.name}.weight").flatten(1))
-        orders[unit.name] = torch.arange(len(order)) if _reorder(surgery, unit, order) else torch.tensor(order)
+        pairs = _pair_up(surgery.model.get_parameter(f"{unit.name}.weight").flatten(1))
+        orders[unit.name] = torch.arange(len(pairs)) if _reorder(surgery, unit, pairs) else torch.tensor(pairs)
     for unit in units:
         order, weight = orders[unit.name], surgery.model.get_parameter(f"{unit.name}.weight")
         index = None if order.equal(torch.arange(len(order))) else order.argsort().tolist()

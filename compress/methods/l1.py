@@ -1,4 +1,4 @@
-"""L1-norm filter pruning. Li, Kadav, Durdanovic, Samet and Graf, "Pruning Filters for Efficient ConvNets", ICLR 2017."""
+"""L1-norm filter pruning. Li et al., "Pruning Filters for Efficient ConvNets", ICLR 2017."""
 
 import numpy as np
 

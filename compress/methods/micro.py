@@ -1,4 +1,4 @@
-"""Micro-factorization. Each pair of an input group and an output group inherits the best low-rank fit of its weights."""
+"""Micro-factorization. Each pair of an input and an output group inherits the best low-rank fit of its weights."""
 
 import torch
 from torch import Tensor

@@ -54,10 +54,10 @@ def _fit(op: Op, norm: Op | None, target: Tensor, layer: nn.Conv2d | nn.Linear, 
     diagonal = gram.diagonal(dim1=1, dim2=2)
     diagonal += (RIDGE + x.shape[2] / x.shape[1]) * diagonal.mean() + 1e-12  # few samples call for a stronger pull
     change = torch.linalg.solve(gram, (x.mT @ error).double()).to(x)
-    layer.weight += change.mT.reshape(layer.weight.shape)
+    layer.weight.add_(change.mT.reshape(layer.weight.shape))
     intercept = (error.mean(dim=1, keepdim=True) - mean @ change).flatten()
     if layer.bias is not None:
-        layer.bias += intercept
+        layer.bias.add_(intercept)
     elif norm and norm.module:
         norm.module.get_buffer("running_mean").sub_(intercept)
 
@@ -67,7 +67,7 @@ def _recentre(norm: nn.BatchNorm2d, args: tuple[Tensor]) -> None:
     assert norm.running_mean is not None and norm.running_var is not None
     variance, mean = torch.var_mean(args[0], dim=(0, 2, 3), correction=0)
     scale = norm.weight / (norm.running_var + norm.eps).sqrt()
-    norm.bias += (mean - norm.running_mean) * scale
+    norm.bias.add_((mean - norm.running_mean) * scale)
     norm.weight.copy_(scale * (variance + norm.eps).sqrt())
     norm.running_mean.copy_(mean)
     norm.running_var.copy_(variance)

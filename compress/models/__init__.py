@@ -70,7 +70,12 @@ def create(
     task = family.task if family else "classify"
     whole = weights is not None or (pretrained and task == "classify" and classes in (None, IMAGENET_CLASSES))
     card = Card(
-        source=Source(name=str(Path(name).absolute()) if runs_user_code(name) else name, classes=classes, form=form),
+        source=Source(
+            name=str(Path(name).absolute()) if runs_user_code(name) else name,
+            classes=classes,
+            form=form,
+            pretrained=pretrained and weights is None,
+        ),
         task=task,
         preprocess=preprocess,
         trained="all" if whole else "backbone" if pretrained else "none",

@@ -1,5 +1,7 @@
 """MobileNetV1 and V2: timm's, and the forms for 32 px images that the Ghost paper uses."""
 
+from typing import cast
+
 from torch import Tensor, nn
 
 from compress.blocks.layers import ConvUnit
@@ -58,7 +60,7 @@ def v1(classes: int | None, size: Size | None, form: str, pretrained: bool) -> t
     model, preprocess = zoos.from_timm("mobilenetv1_100.ra4_e3600_r224_in1k", classes, size, pretrained)
     if form == "imagenet":
         return model, preprocess
-    model.conv_stem.stride = (1, 1)  # type: ignore[union-attr]
+    cast(nn.Conv2d, model.conv_stem).stride = (1, 1)
     return model, preprocess.model_copy(update={"size": size or (32, 32), "crop": 1.0})
 
 

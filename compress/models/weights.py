@@ -1,6 +1,7 @@
 """Loading the weights that users bring."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
@@ -14,9 +15,11 @@ def read_state(path: Path) -> dict[str, Tensor]:
     if not path.is_file():
         raise UserError(f"{path} is not a file. Check the path of the weights.")
     try:
-        state = load_file(path) if path.suffix.lower() == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        state: Any = (
+            load_file(path) if path.suffix.lower() == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        )
         state = state.get("state_dict", state.get("model", state))
-        return {key.removeprefix("module."): value for key, value in state.items()}  # type: ignore[attr-defined]
+        return {key.removeprefix("module."): value for key, value in state.items()}
     except Exception as error:  # the unpickler raises whatever a damaged file leads it to
         raise UserError(
             f"{path} is damaged or holds more than weights ({first_line(error)[:80]}). "

@@ -34,6 +34,11 @@ class Section:
     def tables(self) -> list[Table]:
         return self.summary + self.details
 
+    @property
+    def digest(self) -> list[str | Table]:
+        """What the terminal shows."""
+        return [self.conditions, *self.summary, self.answer]
+
 
 def _section(group: Group, prefix: str, max_loss: float, plotted: bool) -> Section:
     reading = group.main
@@ -63,9 +68,7 @@ def compose(paths: Sequence[Path], max_loss: float = MAX_LOSS) -> list[Section]:
     groups, folders, sections = machines.comparable(found.values()), {id(r): p for p, r in found.items()}, []
     if len(groups) > 1:
         plotted = f" The first {MOST_PLOTTED} have plots." * (len(groups) > MOST_PLOTTED)
-        say(
-            f"These results differ in model, size, threads or batch, so they stay apart in {len(groups)} sections.{plotted}"
-        )
+        say(f"The results differ in model, size, threads or batch, so they form {len(groups)} sections.{plotted}")
     for place, group in enumerate(groups):
         prefix = f"{place + 1}-" * (len(groups) > 1)
         sections.append(_section(group, prefix, max_loss, place < MOST_PLOTTED))

@@ -112,7 +112,7 @@ def macs_as_a_guide(group: Group) -> Table:
                     "time ÷ predicted": number(excess.iloc[1:].max(), 2),
                 }
             )
-    note = "Predicted: the first model's time, scaled by MACs. A rank correlation of 1 means that MACs give the right order."
+    note = "Predicted: the first model's time, scaled by MACs. At a rank correlation of 1, MACs give the order."
     return Table.of("macs", "How well MACs predict time", records, [note], keys=2)
 
 

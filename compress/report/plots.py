@@ -1,6 +1,7 @@
 """The plots of a report."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import matplotlib as mpl
 import numpy as np
@@ -17,7 +18,7 @@ from compress.report.style import COLOURS, MIXED, SETTINGS, Picture, chart, lege
 
 MOST_BARS = 12  # groups of them
 MOST_CLASSES = 12
-HOLLOW = {"markerfacecolor": "white"}
+HOLLOW: dict[str, Any] = {"markerfacecolor": "white"}
 
 
 def _arms(interval: Interval) -> list[list[float]]:
@@ -34,8 +35,8 @@ def _keys(reading: Reading) -> dict[str, Line2D]:
 def _fills(reading: Reading, precision: str) -> dict[str, Line2D]:
     if NATIVE not in reading.runtimes(precision) or len(reading.runtimes(precision)) < 2:
         return {}
-    dot = {"ls": "", "marker": "o", "color": "#555555"}
-    return {"filled: native": Line2D([], [], **dot), "hollow: best other runtime": Line2D([], [], **dot | HOLLOW)}  # type: ignore[arg-type]
+    dot: dict[str, Any] = {"ls": "", "marker": "o", "color": "#555555"}
+    return {"filled: native": Line2D([], [], **dot), "hollow: best other runtime": Line2D([], [], **dot | HOLLOW)}
 
 
 def _subject(reading: Reading) -> str:

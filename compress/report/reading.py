@@ -47,7 +47,7 @@ def _fastest(candidates: Iterable[Timed]) -> Timed | None:
 
 
 def _plain(interval: Speedup | Difference | None) -> dict[str, Any] | None:
-    return interval and asdict(interval) | {"verdict": interval.verdict}
+    return asdict(interval) | {"verdict": interval.verdict} if interval else None
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,9 @@ class Reading:
         return self.timed.get((entry.name, NATIVE, precision)) or self.best_other(entry, precision)
 
     def method_gain(self, timed: Timed | None) -> Speedup | None:
-        return timed and gain(self.timed.get((self.baseline.name, timed.timing.runtime, timed.timing.precision)), timed)
+        if timed is None:
+            return None
+        return gain(self.timed.get((self.baseline.name, timed.timing.runtime, timed.timing.precision)), timed)
 
     def gains(self, entry: Entry, precision: str) -> dict[str, Speedup | None]:
         lead = self.lead(entry, precision)
@@ -126,7 +128,7 @@ class Reading:
             return floor is None or (score is not None and score >= floor - loss)
 
         best = _fastest(filter(good, self.timed.values()))
-        return best and (entries[best.timing.model], best)
+        return (entries[best.timing.model], best) if best else None
 
     def _latency_json(self, timing: Timing) -> dict[str, Any]:
         facts = timing.model_dump(exclude={"model", "samples_ms", "layers"}, exclude_none=True)

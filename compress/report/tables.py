@@ -56,8 +56,8 @@ def comparison(reading: Reading, precision: str) -> Table:
         }
         for runtime in reading.runtimes(precision):
             timed = reading.timed.get((entry.name, runtime, precision))
-            record[f"{runtime} (ms)"] = number(timed and timed.ms)
-        records.append(record | {"decoding (ms)": number(lead and lead.timing.decode_ms)})
+            record[f"{runtime} (ms)"] = number(timed.ms if timed else None)
+        records.append(record | {"decoding (ms)": number(lead.timing.decode_ms if lead else None)})
     skipped = (timing for timing in reading.result.timings if timing.skipped and timing.precision == precision)
     notes = dict.fromkeys(f"No {timing.runtime} time: {timing.skipped}" for timing in skipped)
     return Table.of(f"comparison-{precision}", f"Cost and latency, {precision}", records, notes)
@@ -111,7 +111,7 @@ def per_class(reading: Reading) -> Table:
 
 
 def published(reading: Reading) -> Table:
-    records, notes = list[dict[str, Cell | str]](), {}
+    records, notes = list[dict[str, Cell | str]](), dict[str, None]()
     for entry in reading.models:
         if paper := entry.published:
             records.append(
@@ -169,7 +169,7 @@ def profile(layers: Sequence[Layer], peak_macs_per_ms: float) -> Table:
         for layer in layers
     ]
     total, floor = sum(layer.ms for layer in layers), sum(layer.macs for layer in layers) / peak_macs_per_ms
-    note = f"{total:.2f} ms in all. At the measured peak of {peak_macs_per_ms / MEGA:.0f} GMAC/s it would be {floor:.2f} ms."
+    note = f"{total:.2f} ms, against {floor:.2f} ms at the measured peak of {peak_macs_per_ms / MEGA:.0f} GMAC/s."
     return Table.of("profile", "Native kernels", records, [note])
 
 

@@ -83,7 +83,7 @@ class Compiled:
                 f"This model was compiled for N×{'×'.join(map(str, self.shape[1:]))} preprocessed floats, not "
                 f"{'×'.join(map(str, images.shape))} of {images.dtype}. Convert the images, or compile it again."
             )
-        images = np.require(images, np.float32, "CAW")
+        images = np.require(images, np.float32, ("C", "A", "W"))
         if len(images) == size:
             return self.engine.run(images)
         batches = (

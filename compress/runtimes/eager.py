@@ -10,7 +10,7 @@ from compress.store import folder
 
 
 def engine(model: nn.Module, threads: int) -> Engine:
-    model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model = model.to(memory_format=torch.channels_last)
 
     @torch.inference_mode()
     def run(images: np.ndarray) -> np.ndarray:

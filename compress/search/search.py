@@ -27,7 +27,7 @@ SECONDS = 6.0  # for each whole model
 
 
 class Goal(Record):
-    speedup: float | None = Field(None, gt=1)
+    speedup: float | None = Field(default=None, gt=1)
     max_ms: PositiveFloat | None = None
     max_macs: PositiveFloat | None = None  # a count, or a share if it is at most 1
 
@@ -75,8 +75,8 @@ class Search:
             raise UserError(f"The model meets that goal as it is, at {self._amount(1)}. Ask for less.")
         if limit.at_most > self.share:
             raise UserError(
-                f"That goal is out of reach: the best reachable is {1 / limit.at_most:.2f}×, or {self._amount(limit.at_most)}. "
-                "Relax it, or try a smaller --size or --precision int8."
+                f"That goal is out of reach: the best reachable is {1 / limit.at_most:.2f}×, "
+                f"or {self._amount(limit.at_most)}. Relax it, or try a smaller --size or --precision int8."
             )
 
     def _amount(self, share: float) -> str:

@@ -30,7 +30,7 @@ class Network(Record):
     pretrained: bool = False
     weights: str | None = None
     form: str | None = None
-    width: float | None = Field(None, gt=0, le=1)  # a multiplier for every layer; the weights are new
+    width: float | None = Field(default=None, gt=0, le=1)  # a multiplier for every layer; the weights are new
 
     def _folder(self, path: Path, trust_code: bool) -> nn.Module:
         if given := [name for name in ("classes", "pretrained", "weights", "form") if getattr(self, name)]:

@@ -4,8 +4,17 @@ from torch import nn
 
 from compress.card import card_of, example_for
 from compress.methods.head import class_count
+from compress.models import IMAGENET_CLASSES
 
 
 def class_names(model: nn.Module) -> list[str]:
-    """Those that it was trained on here, or else their numbers."""
-    return list(card_of(model).class_names or map(str, range(class_count(model, example_for(model)))))
+    """Those that it was trained on here, or ImageNet's, or else their numbers."""
+    card = card_of(model)
+    if card.class_names:
+        return list(card.class_names)
+    count = class_count(model, example_for(model))
+    if count == IMAGENET_CLASSES and card.source and card.source.pretrained:
+        from torchvision.models import MobileNet_V2_Weights
+
+        return MobileNet_V2_Weights.DEFAULT.meta["categories"]
+    return list(map(str, range(count)))

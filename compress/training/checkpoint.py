@@ -23,7 +23,8 @@ def check_same(old: Settings, new: Settings, path: Path) -> None:
     new = json.loads(json.dumps(new))
     if changes := [f"{key} was {old[key]} and is now {new[key]}" for key in new if old.get(key, new[key]) != new[key]]:
         raise UserError(
-            f"{path} was made with other settings: {'; '.join(changes)}. Choose another --out, or remove it to start again."
+            f"{path} was made with other settings: {'; '.join(changes)}. "
+            "Choose another --out, or remove it to start again."
         )
 
 

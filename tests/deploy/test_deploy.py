@@ -13,6 +13,7 @@ from PIL import Image
 from torch import nn
 
 import compress
+from benchmarks.common import lively
 from compress.blocks.layers import ConvUnit
 from compress.card import Card, Preprocess, set_card
 from compress.data.pixels import Pixels
@@ -21,7 +22,7 @@ from compress.engines import Artefact
 from compress.runtimes import has_native
 from compress.runtimes.base import Job
 from compress.store import results
-from tests.helpers import TINY, Residual, error, lively, mixed, needs_native
+from tests.helpers import TINY, Residual, error, mixed, needs_native
 
 X = torch.randn(1, 3, 32, 48, generator=torch.Generator().manual_seed(0))
 ARM = pytest.mark.skipif(

@@ -3,10 +3,11 @@ import torch
 from torch import nn
 
 import compress
+from benchmarks.common import lively
 from compress.blocks.layers import ConvUnit
 from compress.graph.channels import couple
 from compress.graph.trace import trace
-from tests.helpers import Residual, Shuffled, classifier, error, lively
+from tests.helpers import Residual, Shuffled, classifier, error
 
 X = torch.randn(1, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 MIDDLES = {

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import compress
+from benchmarks.common import lively
 from compress.blocks import Ghost
 from compress.blocks.layers import ConvUnit
 from compress.card import card_of
@@ -14,7 +15,7 @@ from compress.methods.base import Options
 from compress.methods.plan import Plan, Step, apply_plan
 from compress.tasks.recipes import recipe_for
 from compress.training.optimiser import build_optimiser
-from tests.helpers import classifier, error, lively, mixed
+from tests.helpers import classifier, error, mixed
 
 X = torch.randn(2, 3, 17, 20, generator=torch.Generator().manual_seed(0))
 

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import compress
+from benchmarks.common import lively
 from compress import runtimes
 from compress.runtimes.base import Job
-from tests.helpers import error, lively, mixed, needs_native
+from tests.helpers import error, mixed, needs_native
 
 X = torch.randn(1, 3, 17, 20, generator=torch.Generator().manual_seed(0))
 QUANTISING = [pytest.param("native", marks=needs_native), "onnxruntime", "openvino"]

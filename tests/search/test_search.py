@@ -21,8 +21,7 @@ from tests.helpers import TINY, colours
 def test_the_solver_equals_brute_force():
     options = [[Step(layer=layer, method=method) for method in "abc"] for layer in "wxyz"]
     savings, damage = (
-        {step: value for step, value in zip(sum(options, []), values, strict=True)}
-        for values in np.random.default_rng(0).random((2, 12))
+        dict(zip(itertools.chain(*options), values, strict=True)) for values in np.random.default_rng(0).random((2, 12))
     )
     plans = [list(filter(None, choice)) for choice in itertools.product(*([None, *own] for own in options))]
     best = min(

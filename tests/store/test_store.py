@@ -9,12 +9,13 @@ import pytest
 import torch
 
 import compress
+from benchmarks.common import lively
 from compress.card import example_for
 from compress.files import claimed
 from compress.report.reading import Reading
 from compress.store import results
 from compress.store.folder import fingerprint
-from tests.helpers import TINY, lively, mixed, result
+from tests.helpers import TINY, mixed, result
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures/version-1"
 
@@ -25,7 +26,7 @@ def test_a_moved_folder_loads_in_a_new_process():
     small = lively(compress.swap(compress.swap(model, "ghost-pe", x), "l1", x, macs=0.9), x)
     compress.save(small, "here")
     shutil.move("here", "là bas")
-    code = "import compress, torch; from compress.card import *; m = compress.load('là bas'); torch.save(m(example_for(m)), 'y')"
+    code = "import compress as c, torch; m = c.load('là bas'); torch.save(m(c.card.example_for(m)), 'y')"
     subprocess.run([sys.executable, "-c", code], check=True)
     torch.testing.assert_close(torch.load("y"), small(x))
     assert {path.name for path in Path("là bas").iterdir()} == {"model.json", "model.safetensors"}

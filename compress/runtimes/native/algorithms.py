@@ -143,15 +143,11 @@ class Pipeline:
 
     def _conv(self, node: Node, *_: object) -> hl.Expr:
         """The sums are indexed by a panel of weights, and by the channel within that panel."""
-        integer, (rows, columns), tile = (
-            "rescale" in node.arrays,
-            node.attrs["kernel"],
-            self.arrays[node, "weight0"].shape[-2],
-        )
-        total, domains = hl.Func("sum"), []
+        integer, (rows, columns) = "rescale" in node.arrays, node.attrs["kernel"]
+        total, domains, tile = hl.Func("sum"), [], self.arrays[node, "weight0"].shape[-2]
         total[c, x, y, panel] = hl.i32(0) if integer else self.weights[node, "bias"][panel * tile + c]
         for number, source in enumerate(node.inputs):
-            *_, runs, _, dot = self.arrays[node, f"weight{number}"].shape
+            runs, dot = self.arrays[node, f"weight{number}"].shape[3::2]
             r = hl.RDom([(0, dot), (0, runs), (0, columns), (0, rows)])
             limit = source.channels if source.planar else self.target.padded(source.channels)
             channel = self._channel(node, f"read{number}", r.y, limit, dot) + r.x

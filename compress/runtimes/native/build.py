@@ -11,7 +11,9 @@ def bundle(program: Program, extra: dict[str, list[Step]] | None = None) -> Bund
     """`extra` names further entry points, each of which runs some of the steps."""
     entries = driver.entry_points(program, {ENTRY: program.steps, **(extra or {})})
     facts = {"output_shape": program.output_shape, "arena_bytes": program.arena_bytes, "precision": program.precision}
-    return Bundle([entries, *program.objects.values()], compiler.runtime_object(program.target), program.weights, facts)
+    return Bundle(
+        [entries, *program.objects.values()], compiler.runtime_object(program.target), bytes(program.weights), facts
+    )
 
 
 def build(job: Job, precision: str) -> Artefact:

@@ -79,7 +79,7 @@ def _quantise_weights(node: Node, grids: list[tuple[np.ndarray, np.ndarray]], ta
         # The instruction takes `dot` neighbours at a time, so whole aligned runs are read, with zeros as filling.
         runs = (np.unique(read // target.dot)[:, None] * target.dot + np.arange(target.dot)).ravel()
         folded.append(np.zeros((*weight.shape[:3], len(runs))))
-        np.add.at(folded[-1], (..., np.searchsorted(runs, read)), weight * step[read])
+        np.add.at(folded[-1].T, np.searchsorted(runs, read), (weight * step[read]).T)
         zeros.append(zero.take(runs, mode="clip") - target.offset)
         arrays[f"read{number}"] = runs.astype(np.int32)
     rescale = np.max([np.abs(weight).max(axis=(1, 2, 3)) for weight in folded], axis=0).clip(1e-20) / 127

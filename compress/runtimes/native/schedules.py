@@ -1,6 +1,5 @@
 """How a kernel's loops run: strips of rows, register tiles, and the buffers between its stages."""
 
-import os
 from math import ceil
 
 import halide as hl

@@ -56,7 +56,7 @@ class View:
 
     def gather(self, layer: str, channels: int | None = None, write: np.ndarray | None = None) -> Node:
         """A copy, in which the view's channels are at `write`: by default, in order."""
-        arrays = {}
+        arrays: dict[str, np.ndarray] = {}
         for number, (read, own) in enumerate(self.parts.values()):
             arrays |= {f"read{number}": read, f"write{number}": own if write is None else write[own]}
         return Node("gather", list(self.parts), (*self.size, channels or len(self.places)), {}, arrays, layer)

@@ -1,0 +1,116 @@
+"""Wall time and peak memory of each command and library call, on small and large inputs, with a cold cache first."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+import compress
+from benchmarks import common
+from compress.card import example_for
+from compress.report.table import Cell, Table, number
+from compress.store import results
+
+SMALL, LARGE = "mobilenet-v1 --size 40 --classes 4", "timm:efficientnet_b1 --size 260"
+COMMANDS = (
+    "--help",
+    "swap --method ghost-pe",
+    "swap --method ghost-pe --out again",
+    f"swap --method l1 --model {SMALL} --out small",
+    "inspect small",
+    f"inspect {LARGE}",
+    "bench small --seconds 2 --out small.json",
+    "report small.json",
+    "report MANY",
+    "export small",
+    f"export {LARGE}",
+    "export small --format c",
+    "pack small --target x86-64-avx2",
+    "train small --data 1000 --epochs 1 --out trained",
+    "train small --data 10000 --epochs 1",
+    "eval trained --data 1000",
+    "eval trained --data 10000",
+    "predict trained 1000/0/0.jpg",
+    "predict trained 10000",
+    "search trained --data 1000 --max-macs 0.6 --epochs 1 --seconds 2",
+)
+
+
+def photographs(folder: Path, count: int) -> None:
+    random = np.random.default_rng(0)
+    for index in range(count):
+        (folder / str(index % 4)).mkdir(parents=True, exist_ok=True)
+        image = Image.fromarray(random.integers(0, 256, (6, 8, 3), np.uint8)).resize((320, 240))
+        image.save(folder / f"{index % 4}/{index}.jpg")
+
+
+def copies(source: Path, count: int) -> list[str]:
+    """The same result under many labels. They only load the report, and are thrown away."""
+    result, paths = results.read(source), [source.with_name(f"copy{index}.json") for index in range(count)]
+    for path in paths:
+        results.write(
+            path, result.model_copy(update={"machine": result.machine.model_copy(update={"label": path.stem})})
+        )
+    return list(map(str, paths))
+
+
+def command_row(command: str, folder: Path) -> dict[str, Cell | str]:
+    many = "MANY" in command
+    arguments = ["report", *copies(folder / "again/result.json", 200)] if many else command.split()
+    start = time.perf_counter()
+    process = subprocess.Popen([sys.executable, "-m", "compress", *arguments], cwd=folder, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0, command
+    title = "report (200 result files)" if many else command
+    return {
+        "compress": title,
+        "seconds": number(time.perf_counter() - start),
+        "peak (MB)": number(usage.ru_maxrss, 0, 1000),
+    }
+
+
+def library_row(name: str, size: int, folder: Path) -> dict[str, Cell | str]:
+    row: dict[str, Cell | str] = {"model": f"{name} at {size} px"}
+
+    def clock(title: str, call: Callable[..., Any], *arguments: Any) -> Any:
+        start = time.perf_counter()
+        value = call(*arguments)
+        row[title] = number(time.perf_counter() - start, 2)
+        return value
+
+    example = example_for(model := clock("create", compress.create, name, 10, size))
+    small = clock("swap", compress.swap, model, "ghost-pe", example)
+    clock("count", compress.count, small, example)
+    clock("save", compress.save, small, folder / str(size))
+    clock("load", compress.load, folder / str(size))
+    clock("compile", compress.compile, small, example)
+    clock("compile again", compress.compile, small, example)
+    return row
+
+
+def main() -> None:
+    out = common.parser(__doc__, "commands").parse_args().out
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, os.environ["XDG_CACHE_HOME"] = Path(scratch), scratch
+        for count in (1000, 10000):
+            photographs(folder / str(count), count)
+        commands = [command_row(command, folder) for command in COMMANDS]
+        compress.create("mobilenet-v1")  # imports are not the calls' own cost
+        calls = [
+            library_row(*each, folder) for each in (("mobilenet-v1", 48), ("tcpd", 448), ("timm:efficientnet_b1", 260))
+        ]
+    answer = "One run each, in this order. The data are folders of 1,000 and 10,000 generated 320×240 JPEGs."
+    common.publish(
+        out, "Commands", answer, Table.of("commands", "Commands", commands), Table.of("library", "Library (s)", calls)
+    )
+
+
+if __name__ == "__main__":
+    main()
