@@ -27,9 +27,18 @@ def read_state(path: Path) -> dict[str, Tensor]:
         ) from error
 
 
+def load_state(model: nn.Module, state: dict[str, Tensor]) -> None:
+    """Through the model's own state dict, which carries the version numbers that modules such as MNASNet insist on."""
+    own = model.state_dict()
+    for key in [key for key in own if not key.endswith("num_batches_tracked")]:  # old checkpoints lack that counter
+        del own[key]
+    own.update(state)
+    model.load_state_dict(own)
+
+
 def load_weights(model: nn.Module, path: Path) -> None:
     try:
-        model.load_state_dict(read_state(path))
+        load_state(model, read_state(path))
     except RuntimeError as error:
         cause = str(error).splitlines()[1].strip()[:200]
         raise UserError(f"{path} does not fit this model: {cause} Check the model, --classes and --form.") from error

@@ -10,6 +10,7 @@ from torch import nn
 
 from compress.card import Preprocess, Size
 from compress.errors import UserError, first_line, suggestion
+from compress.models.weights import load_state
 
 DEFAULT_SIZE = (224, 224)
 
@@ -66,7 +67,9 @@ def from_torchvision(
         with downloading(name, pretrained):
             state = weights.get_state_dict(progress=False, check_hash=True, weights_only=True)
         own = model.state_dict()  # a classifier of another width keeps its fresh weights
-        model.load_state_dict({key: value for key, value in state.items() if value.shape == own[key].shape}, False)
+        load_state(
+            model, own | {key: value for key, value in state.items() if key in own and value.shape == own[key].shape}
+        )
     recipe = weights.transforms()
     return model, Preprocess(
         size=size or (recipe.crop_size[0], recipe.crop_size[-1]),

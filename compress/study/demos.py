@@ -5,10 +5,9 @@ from typing import Any
 DEMOS: dict[str, dict[str, Any]] = {
     "digits": {
         "model": "mobilenet-v1",
-        "width": 0.25,
-        "original_epochs": 12,
-        "epochs": 8,
-        "training": {"batch_size": 32, "tuning_rate": 0.5},
+        "width": 0.5,
+        "epochs": 12,
+        "training": {"learning_rate": 0.01, "tuning_rate": 0.3, "zoom": (1, 1)},
         "seconds": 8,
     },
     "synthetic": {

@@ -4,9 +4,11 @@ from pathlib import Path
 import pytest
 import timm
 import torch
+from torchvision.models import WeightsEnum
 
 import compress
 from compress.card import card_of, parse_size, preprocess_of
+from compress.tasks.labels import class_names
 from tests.helpers import TINY
 
 
@@ -78,3 +80,12 @@ def test_a_failed_download_is_one_message(monkeypatch):
     monkeypatch.setattr(timm, "create_model", offline)
     with pytest.raises(compress.UserError, match="no route. Check the connection"):
         compress.create("mobilenet-v2", pretrained=True)
+
+
+def test_torchvisions_pretrained_weights_fill_all_but_a_new_head(monkeypatch):
+    source = compress.create("torchvision:mnasnet0_5")
+    monkeypatch.setattr(WeightsEnum, "get_state_dict", lambda *_, **__: dict(source.state_dict()))
+    model = compress.create("torchvision:mnasnet0_5", 3, pretrained=True)
+    torch.testing.assert_close(model.layers.state_dict(), source.layers.state_dict())
+    assert class_names(model) == ["0", "1", "2"]
+    assert class_names(compress.create("torchvision:mnasnet0_5", pretrained=True))[1] == "goldfish"
