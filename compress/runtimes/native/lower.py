@@ -12,6 +12,7 @@ from compress.runtimes.base import Unsupported
 from compress.runtimes.native.nodes import Node
 from compress.runtimes.native.views import View
 
+WIDEST_VECTOR = 16
 Ranges = dict[Op, np.ndarray]  # for each channel of an operator's output, its least and greatest value
 
 
@@ -73,10 +74,14 @@ class _Lowering:
         return self.dense(op, source, geometry, weight, _array(op.attrs["bias"], op.channels))
 
     def dense(self, op: Op, source: Op, geometry: dict[str, Any], weight: np.ndarray, bias: np.ndarray) -> View:
-        """One node for each group."""
+        """One node for each group. Groups too narrow to fill a vector share a node, with zeros between them."""
         groups, places = op.attrs["groups"], list[tuple[Node, int]]()
-        for group, (filters, shift) in enumerate(zip(np.split(weight, groups), np.split(bias, groups), strict=True)):
-            span = range(group * weight.shape[1], (group + 1) * weight.shape[1])
+        outputs, inputs = len(weight) // groups, weight.shape[1]
+        for first in range(0, groups, step := max(1, WIDEST_VECTOR // outputs)):
+            count, rows = min(step, groups - first), slice(first * outputs, (first + step) * outputs)
+            diagonal = np.kron(np.eye(count, dtype=np.float32), np.ones((outputs, inputs), np.float32))
+            filters, shift = np.tile(weight[rows], (1, count, 1, 1)) * diagonal[..., None, None], bias[rows]
+            span = range(first * inputs, (first + count) * inputs)
             parts, arrays = self.views[source].select(span).parts, {"bias": shift}
             for number, (read, own) in enumerate(parts.values()):
                 arrays |= {f"weight{number}": filters[:, own].transpose(0, 2, 3, 1), f"read{number}": read}

@@ -48,7 +48,7 @@ def _conv(pipeline: Pipeline, node: Node, func: hl.Func) -> None:
             update.unroll(r.y)
         elif tile.vectors == 1 and node.attrs["kernel"][1] > 1:  # loads set its pace, and neighbours can share them
             update.reorder(r.z, x, y, r.y).unroll(r.z)
-        elif runs % 2 == 0:
+        elif runs % 2 == 0 and pipeline.target.registers > 16:  # with fewer, the longer body spills
             update.unroll(r.y, 2)
 
 

@@ -11,7 +11,7 @@ from compress.runtimes.native.targets import Target
 
 CACHE_LINE = 64
 LATENCY = 4  # cycles before an accumulator can take the next multiply-add
-PORTS = 2  # multiply-adds that start in a cycle, and loads likewise
+PORTS = 2  # multiply-adds that start in a cycle
 STRIP_PIXELS = 48
 
 
@@ -53,7 +53,7 @@ def conv_tile(node: Node, size: tuple[int, int], target: Target) -> Tile:
 
     def cycles(tile: Tile) -> float:
         pixels = tile.columns * tile.rows
-        step = max(pixels * tile.vectors / PORTS, (pixels + tile.vectors) / PORTS, LATENCY)
+        step = max(pixels * tile.vectors / PORTS, pixels, LATENCY)  # one input is broadcast in a cycle
         # The loop's own cost, and slack for cache misses: fewer loads leave more, and the weights miss most.
         step += 1 + (pixels + 2 * tile.vectors) / 16
         return step * vectors / tile.vectors * ceil(size[1] / tile.columns) * ceil(size[0] / tile.rows)
