@@ -8,6 +8,7 @@ from collections.abc import Callable
 import typer
 
 from compress.commands import bench, evaluate, export, inspect, pack, predict, report, run, search, swap, train
+from compress.commands.groups import spelt_out
 from compress.errors import UserError
 
 app = typer.Typer(
@@ -32,10 +33,11 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "predict": predict.predict,
 }
 for name, command in COMMANDS.items():
-    app.command(name)(command)
+    app.command(name)(spelt_out(command))
 
 
 def main(arguments: list[str] | None = None) -> None:
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     if not sys.warnoptions:  # libraries' warnings are for programmers, who can ask for them with -W
         warnings.simplefilter("ignore")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")

@@ -4,6 +4,7 @@ from typing import Annotated
 from typer import Option
 
 from compress.commands import options as o
+from compress.commands.groups import ModelOptions, TimingOptions
 from compress.commands.output import emit
 
 
@@ -11,19 +12,13 @@ def bench(
     models: o.Models,
     runtime: o.Runtimes = None,
     precision: o.Precisions = None,
-    threads: o.Threads = None,
     batch: o.Batch = None,
-    seconds: o.Seconds = None,
     avx2: Annotated[bool, Option("--avx2", help="Hold native and OpenVINO to AVX2.")] = False,
-    label: o.Label = None,
     data: o.MaybeData = None,
-    classes: o.Classes = None,
-    size: o.Size = None,
-    pretrained: o.Pretrained = None,
-    weights: o.Weights = None,
-    form: o.Form = None,
     out: Annotated[Path | None, Option(metavar="FILE.json", help="The result file. By default under runs/.")] = None,
-    trust_code: o.TrustCode = False,
+    *,
+    network: ModelOptions,
+    timing: TimingOptions,
     json: o.Json = False,
 ) -> None:
     """Time models side by side on this CPU.
@@ -38,13 +33,9 @@ def bench(
     from compress.report.reading import Reading
     from compress.store import results
 
-    settings = o.bench_for(
-        runtime, precision, data is not None, threads=threads, batch=batch, seconds=seconds, avx2=avx2, label=label
-    )
+    settings = timing.bench(runtime, precision, data, batch=batch, avx2=avx2)
     corpus = o.open_corpus(data)
-    opened = o.open_models(
-        models, corpus, trust_code, classes=classes, size=size, pretrained=pretrained, weights=weights, form=form
-    )
+    opened = network.open_all(models, corpus)
     entries, protocol = describe(opened, corpus)
     reading = Reading(result_of(entries, time_models(opened, settings, corpus), settings, protocol))
     results.write(out, reading.result)

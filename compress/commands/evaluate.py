@@ -3,6 +3,7 @@ from typing import Annotated
 from typer import Option
 
 from compress.commands import options as o
+from compress.commands.groups import ModelOptions
 from compress.commands.output import emit
 
 
@@ -12,12 +13,8 @@ def evaluate(
     split: Annotated[str | None, Option(help="train, val or test. By default test, else val.")] = None,
     runtime: o.Runtime = None,
     precision: o.Precision = "fp32",
-    classes: o.Classes = None,
-    size: o.Size = None,
-    pretrained: o.Pretrained = None,
-    weights: o.Weights = None,
-    form: o.Form = None,
-    trust_code: o.TrustCode = False,
+    *,
+    network: ModelOptions,
     json: o.Json = False,
 ) -> None:
     """Score a model: top-1 and top-5, or mAP."""
@@ -32,17 +29,7 @@ def evaluate(
 
     runtimes.check_settings([runtime] if runtime else [], [precision], calibrated=True)
     corpus = Corpus(data)
-    opened = o.open_model(
-        corpus,
-        trust_code,
-        0,
-        model=model,
-        classes=classes,
-        size=size,
-        pretrained=pretrained,
-        weights=weights,
-        form=form,
-    )
+    opened = network.open(model, corpus)
     name_classes(opened, corpus.dataset, retrain=False)
     if card_of(opened).trained != "all":
         say("This model is not trained on these classes, so expect the scores of chance.")

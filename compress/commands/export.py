@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from compress.commands import options as o
+from compress.commands.groups import ModelOptions, TimingOptions
 from compress.commands.output import emit
 
 TARGETS = "x86-64-avx2, x86-64-avx512, x86-64-avx512-vnni, arm64 or arm64-dotprod"
@@ -19,12 +20,8 @@ def export(
     data: o.MaybeData = None,
     target: Annotated[str, Option(help=f"For c: host, {TARGETS}.")] = "host",
     threads: Annotated[int, Option(min=1, help="For c: the threads that each call uses.")] = 1,
-    classes: o.Classes = None,
-    size: o.Size = None,
-    pretrained: o.Pretrained = None,
-    weights: o.Weights = None,
-    form: o.Form = None,
-    trust_code: o.TrustCode = False,
+    *,
+    network: ModelOptions,
     json: o.Json = False,
 ) -> None:
     """Write a model for ONNX, OpenVINO or C."""
@@ -33,18 +30,8 @@ def export(
     from compress.study.spec import folder_name
     from compress.study.survey import totals
 
-    bench, corpus = o.bench_for(None, [precision], data is not None), o.open_corpus(data)
-    opened = o.open_model(
-        corpus,
-        trust_code,
-        0,
-        model=model,
-        classes=classes,
-        size=size,
-        pretrained=pretrained,
-        weights=weights,
-        form=form,
-    )
+    bench, corpus = TimingOptions().bench(None, [precision], data), o.open_corpus(data)
+    opened = network.open(model, corpus)
     out = o.free_path(out, folder_name(card_of(opened).title) + (".onnx" if format == "onnx" else f"-{format}"))
     with tempfile.TemporaryDirectory() as folder:
         write(replace(bench.job(opened, Path(folder), corpus), target=target, threads=threads), format, precision, out)

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from compress.commands import options as o
+from compress.commands.groups import ModelOptions, TimingOptions
 from compress.commands.output import emit
 
 
@@ -13,13 +14,8 @@ def inspect(
     profile: Annotated[bool, Option("--profile", help="Add the time of each native kernel.")] = False,
     precision: o.Precision = "fp32",
     data: o.MaybeData = None,
-    classes: o.Classes = None,
-    size: o.Size = None,
-    pretrained: o.Pretrained = None,
-    weights: o.Weights = None,
-    form: o.Form = None,
-    width: o.Width = None,
-    trust_code: o.TrustCode = False,
+    *,
+    network: ModelOptions,
     json: o.Json = False,
 ) -> None:
     """Count each layer, and show which can be swapped."""
@@ -31,15 +27,7 @@ def inspect(
     from compress.study.survey import headline, layers, totals
 
     corpus = o.open_corpus(data)
-    network = {
-        "classes": classes,
-        "size": size,
-        "pretrained": pretrained,
-        "weights": weights,
-        "form": form,
-        "width": width,
-    }
-    opened = o.open_model(corpus, trust_code, 0, model=model, **network)
+    opened = network.open(model, corpus)
     facts: dict[str, Any] = totals(opened) | {
         "layers": layers(opened),
         "thop_macs": thop_macs(opened, example_for(opened)),
@@ -57,7 +45,7 @@ def inspect(
         from compress.runtimes.native import profile as profiler
 
         with tempfile.TemporaryDirectory() as folder:
-            job = o.bench_for(None, [precision], corpus is not None).job(opened, Path(folder), corpus)
+            job = TimingOptions().bench(None, [precision], data).job(opened, Path(folder), corpus)
             kernels, peak = profiler.profile(job, precision), profiler.peak_macs_per_ms(job, precision)
         facts |= {"profile": [kernel.model_dump() for kernel in kernels], "peak_gmacs": peak / 1e6}
         parts.append(tables.profile(kernels, peak))

@@ -4,6 +4,7 @@ from typer import Option
 
 from compress.commands import options as o
 from compress.commands.export import TARGETS
+from compress.commands.groups import ModelOptions, TimingOptions
 from compress.commands.output import emit
 
 
@@ -16,12 +17,8 @@ def pack(
     threads: o.Threads = None,
     batch: o.Batch = None,
     data: o.MaybeData = None,
-    classes: o.Classes = None,
-    size: o.Size = None,
-    pretrained: o.Pretrained = None,
-    weights: o.Weights = None,
-    form: o.Form = None,
-    trust_code: o.TrustCode = False,
+    *,
+    network: ModelOptions,
     json: o.Json = False,
 ) -> None:
     """Make one file that times models on another machine."""
@@ -29,11 +26,10 @@ def pack(
 
     from compress.deploy.pack import write_pack
 
-    bench = o.bench_for(runtime, precision, data is not None, batch=batch).model_copy(update=o.given(threads=threads))
+    bench = TimingOptions().bench(runtime, precision, data, batch=batch)
+    bench = bench.model_copy(update=o.given(threads=threads))  # the other machine may have more cores than this one
     corpus = o.open_corpus(data)
-    opened = o.open_models(
-        models, corpus, trust_code, classes=classes, size=size, pretrained=pretrained, weights=weights, form=form
-    )
+    opened = network.open_all(models, corpus)
     write_pack(opened, bench, corpus, o.split(target) or (), out)
     there = f"On the other machine: pip install onnxruntime && python {out.name} --out there.json"
     emit(json, {"out": out, "models": list(opened), "bytes": out.stat().st_size}, f"Saved to {out}", there)

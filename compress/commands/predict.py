@@ -4,6 +4,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from compress.commands import options as o
+from compress.commands.groups import ModelOptions
 from compress.commands.output import emit
 
 
@@ -15,12 +16,8 @@ def predict(
     out: Annotated[
         Path | None, Option(help="A folder for the JSON and the drawings. For detectors, by default under runs/.")
     ] = None,
-    classes: o.Classes = None,
-    size: o.Size = None,
-    pretrained: o.Pretrained = None,
-    weights: o.Weights = None,
-    form: o.Form = None,
-    trust_code: o.TrustCode = False,
+    *,
+    network: ModelOptions,
     json: o.Json = False,
 ) -> None:
     """Label images, or find and draw boxes."""
@@ -28,9 +25,7 @@ def predict(
     from compress.report.tables import predictions as table
     from compress.study import predictions
 
-    opened = o.open_model(
-        None, trust_code, 0, model=model, classes=classes, size=size, pretrained=pretrained, weights=weights, form=form
-    )
+    opened = network.open(model)
     if out or card_of(opened).task == "detect":
         out = o.free_path(out, "predictions")
     found = predictions.predict(opened, images, runtime, **o.given(threshold=threshold))

@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from compress.commands import options as o
+from compress.commands.groups import ModelOptions, TimingOptions, TrainingOptions
 from compress.commands.output import emit_change
 
 
@@ -16,28 +17,17 @@ def search(
     max_macs: Annotated[float | None, Option(help="Or MACs to stay under: a count, or a share up to 1.")] = None,
     runtime: o.Runtime = None,
     precision: o.Precision = "fp32",
-    threads: o.Threads = None,
-    classes: o.Classes = None,
-    size: o.Size = None,
-    pretrained: o.Pretrained = None,
-    weights: o.Weights = None,
-    form: o.Form = None,
-    width: o.Width = None,
-    recipe: o.Recipe = None,
-    epochs: Annotated[
-        int | None, Option(min=1, help="To fine-tune for, and to train an untrained model for first.")
-    ] = None,
-    batch_size: o.BatchSize = None,
-    lr: o.Rate = None,
-    seed: o.Seed = None,
-    no_distil: o.NoDistil = False,
-    seconds: o.Seconds = None,
-    label: o.Label = None,
     out: o.Out = None,
-    trust_code: o.TrustCode = False,
+    *,
+    network: ModelOptions,
+    training: TrainingOptions,
+    timing: TimingOptions,
     json: o.Json = False,
 ) -> None:
-    """Choose a method per layer to reach a measured speed-up."""
+    """Choose a method per layer to reach a measured speed-up.
+
+    A model that is not trained on the data is trained first, for as many epochs as the plan is then fine-tuned.
+    """
     from compress import runtimes
     from compress.card import card_of
     from compress.files import validate
@@ -52,24 +42,12 @@ def search(
     from compress.study.variants import follow
 
     goal = validate(Goal, o.given(speedup=speedup, max_ms=max_ms, max_macs=max_macs), "The goal")
-    bench = o.bench_for(
-        [runtime or runtimes.default_runtime()], [precision], True, threads=threads, seconds=seconds, label=label
-    )
+    bench = timing.bench([runtime or runtimes.default_runtime()], [precision], data)
     corpus = o.open_corpus(data)
     assert corpus
-    network = {
-        "classes": classes,
-        "size": size,
-        "pretrained": pretrained,
-        "weights": weights,
-        "form": form,
-        "width": width,
-    }
-    original = o.open_model(corpus, trust_code, seed, model=model, **network)
+    original = network.open(model, corpus, training.seed)
     name_classes(original, corpus.dataset, retrain=True)
-    tuition = o.tuition_for(
-        o.recipe_changes(epochs, batch_size, lr, None), recipe=recipe, seed=seed, distil=not no_distil
-    )
+    tuition = training.tuition()
     tuition.recipe_for(corpus)
     out = o.free_path(out, folder_name(f"{card_of(original).title}+plan"))
     pending = out.with_name(f"{out.name}.{plans.FILE}")  # until the folder is there, so that a second try continues

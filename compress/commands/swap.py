@@ -1,3 +1,4 @@
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -5,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from compress.commands import options as o
+from compress.commands.groups import ModelOptions, TimingOptions, TrainingOptions
 from compress.commands.output import emit, emit_change
 from compress.errors import UserError
 
@@ -52,37 +54,24 @@ def swap(
     reduction: Annotated[float | None, Option(help="Micro: input width over hidden width. By default 2.")] = None,
     from_scratch: o.FromScratch = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show what would change, and write nothing.")] = False,
-    classes: o.Classes = None,
-    size: o.Size = None,
-    pretrained: o.Pretrained = None,
-    weights: o.Weights = None,
-    form: o.Form = None,
-    width: o.Width = None,
     data: o.MaybeData = None,
-    recipe: o.Recipe = None,
-    epochs: Annotated[int | None, Option(min=0, help="By default the recipe's. 0 only refits.")] = None,
-    batch_size: o.BatchSize = None,
-    lr: o.Rate = None,
-    alpha: o.Alpha = None,
-    seed: o.Seed = None,
     teacher: o.Teacher = None,
-    no_distil: o.NoDistil = False,
     runtime: o.Runtimes = None,
     precision: o.Precisions = None,
-    threads: o.Threads = None,
-    seconds: o.Seconds = None,
-    label: o.Label = None,
     out: o.Out = None,
-    trust_code: o.TrustCode = False,
+    *,
+    network: ModelOptions,
+    training: TrainingOptions,
+    timing: TimingOptions,
     json: o.Json = False,
 ) -> None:
     """Make a model cheaper, and show it before and after.
 
-    With --data, it also refits, trains and scores.
+    With --data, it also refits, trains and scores; --epochs 0 leaves out the training.
     """
     if (method is None) == (plan is None):
         raise UserError("Pass either --method, such as ghost-pe, or --plan.")
-    if data is None and (idle := o.given(epochs=epochs, recipe=recipe, lr=lr, teacher=teacher, batch_size=batch_size)):
+    if data is None and (idle := o.given(**asdict(training) | {"seed": None}, teacher=teacher)):
         raise UserError(f"--{min(idle).replace('_', '-')} is for training, which needs --data. Pass that too.")
 
     from compress.card import card_of
@@ -100,17 +89,9 @@ def swap(
     if plan and settings:
         raise UserError(f"A plan says what to do with each layer. Drop --{min(settings).replace('_', '-')}.")
     variant = None if plan else validate(Variant, settings | {"method": method}, "The swap")
-    bench = o.bench_for(runtime, precision, data is not None, threads=threads, seconds=seconds or SECONDS, label=label)
+    bench = timing.bench(runtime, precision, data, seconds=SECONDS)
     corpus = o.open_corpus(data)
-    network = {
-        "classes": classes,
-        "size": size,
-        "pretrained": pretrained,
-        "weights": weights,
-        "form": form,
-        "width": width,
-    }
-    before = o.open_model(corpus, trust_code, seed, model=model, **network)
+    before = network.open(model, corpus, training.seed)
     if corpus:
         name_classes(before, corpus.dataset, retrain=True)
     skipped: dict[str, str] = {}
@@ -127,15 +108,8 @@ def swap(
         return
     default = folder_name(f"{card_of(before).title}+{name}")
     after: Any
-    if corpus and epochs != 0:
-        tuition = o.tuition_for(
-            o.recipe_changes(epochs, batch_size, lr, alpha),
-            recipe=recipe,
-            seed=seed,
-            teacher=teacher,
-            distil=not no_distil,
-            trust_code=trust_code,
-        )
+    if corpus and training.epochs != 0:
+        tuition = training.tuition(teacher=teacher, trust_code=network.trust_code)
         out = out or o.free_path(None, default)
         after = teach(before, partial(change, corpus=corpus), corpus, tuition, out, options)
     else:

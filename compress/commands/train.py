@@ -1,27 +1,18 @@
 import copy
 
 from compress.commands import options as o
+from compress.commands.groups import ModelOptions, TrainingOptions
 from compress.commands.output import emit
 
 
 def train(
     model: o.Model,
     data: o.Data,
-    classes: o.Classes = None,
-    size: o.Size = None,
-    pretrained: o.Pretrained = None,
-    weights: o.Weights = None,
-    form: o.Form = None,
-    width: o.Width = None,
-    recipe: o.Recipe = None,
-    epochs: o.Epochs = None,
-    batch_size: o.BatchSize = None,
-    lr: o.Rate = None,
-    alpha: o.Alpha = None,
-    seed: o.Seed = None,
     teacher: o.Teacher = None,
     out: o.Out = None,
-    trust_code: o.TrustCode = False,
+    *,
+    network: ModelOptions,
+    training: TrainingOptions,
     json: o.Json = False,
 ) -> None:
     """Train a model. Run again, it continues."""
@@ -33,17 +24,8 @@ def train(
     from compress.study.survey import headline, totals
 
     corpus = Corpus(data)
-    network = {
-        "classes": classes,
-        "size": size,
-        "pretrained": pretrained,
-        "weights": weights,
-        "form": form,
-        "width": width,
-    }
-    start = o.open_model(corpus, trust_code, seed, model=model, **network)
-    changes = o.recipe_changes(epochs, batch_size, lr, alpha)
-    tuition = o.tuition_for(changes, recipe=recipe, seed=seed, teacher=teacher, trust_code=trust_code)
+    start = network.open(model, corpus, training.seed)
+    tuition = training.tuition(teacher=teacher, trust_code=network.trust_code)
     out = out or o.free_path(None, folder_name(f"{card_of(start).title}-{corpus.dataset.name}"))
     trained = teach(start, copy.deepcopy, corpus, tuition, out)
     split, found, facts = corpus.dataset.held_out, corpus.score(trained.model), totals(trained.model)

@@ -41,5 +41,7 @@ def open_dataset(data: str | Path) -> Dataset:
     if dataset.task == "detect" and not any(sample.boxes for part in dataset.splits.values() for sample in part):
         raise UserError(f"{data} yields no boxes. Check that its annotations match its images.\n{dataset.summary()}")
     if dataset.task == "classify" and len(dataset.classes) < 2:
-        raise UserError(f"{data} has only the class '{dataset.classes[0]}'. Point --data at the folder of classes.")
+        raise UserError(
+            f"{data} has fewer than two classes: {dataset.classes}. Check the path, and any annotation files."
+        )
     return dataset

@@ -12,9 +12,14 @@ import compress
 from benchmarks.common import lively
 from compress.card import example_for
 from compress.files import claimed
+from compress.measure.corpus import Corpus
 from compress.report.reading import Reading
-from compress.store import results
+from compress.store import results, versioned
 from compress.store.folder import fingerprint
+from compress.study import stage
+from compress.tasks.recipes import recipe_for
+from compress.training.checkpoint import Checkpoint
+from compress.training.loop import Trainer
 from tests.helpers import TINY, mixed, result
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures/version-1"
@@ -87,3 +92,11 @@ def test_version_1_results_open_whole():
     stored, read = json.loads((VERSION_1 / "result.json").read_text()), results.read(VERSION_1)
     assert read.model_dump(mode="json", exclude_unset=True) | {"format": "compress-result", "version": 1} == stored
     assert Reading(read).gains(read.models[1], "fp32")["total"].value > 0
+
+
+def test_a_version_1_checkpoint_continues():
+    model, path = compress.load(VERSION_1 / "l1"), Path(shutil.copy(VERSION_1 / "l1.checkpoint", "."))
+    trainer = Trainer(model, Corpus("digits").task(model, "train"), recipe_for("classify", epochs=2))
+    assert len(trainer.fit(resume=Checkpoint(path, {"seed": 0}))) == 2
+    assert {int(state["step"]) for state in trainer.optimiser.state.values()} == {40}  # 20 batches in each epoch
+    assert versioned.read(VERSION_1 / "l1" / stage.FILE, stage.KIND, stage.Training).settings["method"] == "l1"

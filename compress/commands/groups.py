@@ -1,0 +1,120 @@
+"""Options that come in groups. A command takes a group as one argument, and the command line shows its fields."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields, is_dataclass
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from compress.commands.options import Threads, given, split
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from compress.measure.corpus import Corpus
+    from compress.measure.latency import Bench
+    from compress.study.single import Tuition
+
+
+def spelt_out(command: Callable[..., None]) -> Callable[..., None]:
+    """`command`, with the fields of each group in the group's place."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)}
+
+    @wraps(command)
+    def call(**values: Any) -> None:
+        made = {name: group(*(values.pop(field.name) for field in fields(group))) for name, group in groups.items()}
+        command(**values, **made)
+
+    parts = (inspect.signature(groups[name]).parameters.values() if name in groups else [own[name]] for name in own)
+    flat = [each.replace(kind=each.KEYWORD_ONLY) for part in parts for each in part]
+    call.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    call.__annotations__ = {each.name: each.annotation for each in flat}
+    return call
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    classes: Annotated[int | None, Option(min=1, help="The number of classes. By default the data's.")] = None
+    size: Annotated[str | None, Option(help="The input size: 224, or 256x320 with the height first.")] = None
+    pretrained: Annotated[bool | None, Option("--pretrained", help="Start from ImageNet weights.")] = None
+    weights: Annotated[str | None, Option(metavar="FILE", help="A state dict to load.")] = None
+    form: Annotated[str | None, Option(help="imagenet or cifar for a MobileNet; full, no-ffm or no-bsm for TCPD.")] = (
+        None
+    )
+    width: Annotated[float | None, Option(help="Narrow every layer of a new model to this share.")] = None
+    trust_code: Annotated[bool, Option("--trust-code", help="Let a model folder run the file that it names.")] = False
+
+    def settings(self) -> dict[str, Any]:
+        return given(**asdict(self) | {"trust_code": None})
+
+    def open(self, name: str | None, corpus: "Corpus | None" = None, seed: int | None = None) -> "nn.Module":
+        from compress.files import validate
+        from compress.study.network import Network
+        from compress.training.process import tune_for_training
+
+        tune_for_training()
+        network = validate(Network, self.settings() | {"model": name}, "The model")
+        return network.open(corpus.dataset if corpus else None, seed=seed or 0, trust_code=self.trust_code)
+
+    def open_all(self, names: list[str], corpus: "Corpus | None") -> "dict[str, nn.Module]":
+        """By the names that tables give them. Among names, a folder keeps its own classes, weights and form."""
+        from compress.card import card_of
+        from compress.report.machines import distinct
+        from compress.study.network import is_folder, name_classes
+
+        models: dict[str, nn.Module] = {}
+        for name in names:
+            apart = is_folder(name) and not all(map(is_folder, names))
+            model = (ModelOptions(size=self.size, trust_code=self.trust_code) if apart else self).open(name, corpus)
+            if corpus and card_of(model).trained == "all":
+                name_classes(model, corpus.dataset, retrain=False)
+            models[distinct(Path(name).resolve().name, models)] = model
+        return models
+
+
+@dataclass(frozen=True)
+class TrainingOptions:
+    recipe: Annotated[str | None, Option(help="default or paper.")] = None
+    epochs: Annotated[int | None, Option(min=0, help="By default the recipe's.")] = None
+    batch_size: Annotated[int | None, Option(min=1, help="By default the recipe's.")] = None
+    lr: Annotated[float | None, Option(help="The peak learning rate. By default the recipe's.")] = None
+    alpha: Annotated[float | None, Option(help="TCPD: the width of the centre kernel, relative to the box.")] = None
+    seed: Annotated[int | None, Option(min=0, help="By default 0.")] = None
+    no_distil: Annotated[bool | None, Option("--no-distil", help="Train a swapped model on the labels alone.")] = None
+
+    def changes(self) -> dict[str, Any]:
+        """To the recipe, besides its epochs."""
+        exact = None if self.lr is None else 1
+        return given(batch_size=self.batch_size, learning_rate=self.lr, alpha=self.alpha, tuning_rate=exact)
+
+    def settings(self) -> dict[str, Any]:
+        return given(recipe=self.recipe, seed=self.seed, distil=False if self.no_distil else None)
+
+    def tuition(self, **others: Any) -> "Tuition":
+        from compress.study.single import Tuition
+
+        return Tuition(changes=self.changes() | given(epochs=self.epochs), **self.settings(), **others)
+
+
+@dataclass(frozen=True)
+class TimingOptions:
+    threads: Threads = None
+    seconds: Annotated[float | None, Option(help="The time budget for measuring latency.")] = None
+    label: Annotated[str | None, Option(help="A name for this machine in reports.")] = None
+
+    def settings(self, runtimes: list[str] | None, precisions: list[str] | None) -> dict[str, Any]:
+        return given(runtimes=split(runtimes), precisions=split(precisions), **asdict(self))
+
+    def bench(
+        self, runtimes: list[str] | None, precisions: list[str] | None, data: str | None, **defaults: Any
+    ) -> "Bench":
+        from compress.files import validate
+        from compress.measure.latency import Bench
+
+        bench = validate(Bench, given(**defaults) | self.settings(runtimes, precisions), "The timing")
+        bench.check(calibrated=data is not None)
+        return bench
