@@ -7,6 +7,7 @@ from pathlib import Path
 import yaml
 from pydantic import BaseModel
 
+from compress.card import Size
 from compress.data.dataset import SPLIT_ALIASES, Box, Dataset, Sample, canonical, clean_boxes
 from compress.data.folders import split_folders
 from compress.data.images import displayed_size, find_files, is_junk
@@ -48,8 +49,9 @@ def _label_folder(image: Path) -> Path:
     return image.parent
 
 
-def _boxes(path: Path, names: dict[int, str], height: int, width: int) -> list[Box]:
-    boxes = []
+def _boxes(path: Path, names: dict[int, str], size: Size, strays: Counter[str] | None) -> list[Box]:
+    """A class that has no name is counted in `strays`, or else is an error."""
+    boxes, (height, width) = [], size
     for number, line in enumerate(read_text(path).splitlines(), start=1):
         if not line.strip():
             continue
@@ -62,6 +64,9 @@ def _boxes(path: Path, names: dict[int, str], height: int, width: int) -> list[B
             values = [x - w / 2, y - h / 2, x + w / 2, y + h / 2]
         if len(values) < 4 or len(values) % 2 or not all(abs(value) < 2 for value in values):
             raise UserError(f"{path}, line {number}: expected a class, then a box or a polygon scaled from 0 to 1.")
+        if label not in names and strays is not None:
+            strays["held-out boxes dropped, their class having no name in the YAML file"] += 1
+            continue
         if label not in names:
             raise UserError(f"{path}, line {number}: class {label:g} is not among the YAML file's {len(names)} names.")
         xs, ys = values[::2], values[1::2]
@@ -69,7 +74,8 @@ def _boxes(path: Path, names: dict[int, str], height: int, width: int) -> list[B
     return boxes
 
 
-def _samples(images: list[Path], names: dict[int, str], root: Path, notes: Counter[str]) -> list[Sample]:
+def _samples(images: list[Path], names: dict[int, str], root: Path, split: str, notes: Counter[str]) -> list[Sample]:
+    strays = None if split == "train" else notes  # in train, they would mean that the names belong to other labels
     folders = {parent: _label_folder(image) for parent, image in {image.parent: image for image in images}.items()}
     labels = {
         (path.parent, canonical(path.stem)): path
@@ -82,7 +88,7 @@ def _samples(images: list[Path], names: dict[int, str], root: Path, notes: Count
         label, size = labels.get((folders[image.parent], canonical(image.stem))), displayed_size(image)
         notes["images with no label file, kept as background"] += label is None
         used.add(label)
-        boxes = clean_boxes(_boxes(label, names, *size), size, notes) if label else ()
+        boxes = clean_boxes(_boxes(label, names, size, strays), size, notes) if label else ()
         samples.append(Sample(Path(os.path.relpath(image, root)).as_posix(), image, boxes=boxes))
     notes["label files ignored, having no image"] += len(set(labels.values()) - used)
     return samples
@@ -114,5 +120,5 @@ def read(path: Path) -> Dataset | None:
         fresh = [image for image in images if image not in seen]
         notes["images listed in two splits, kept in the first"] += len(images) - len(fresh)
         seen.update(fresh)
-        splits[split] = _samples(fresh, names, file.parent, notes)
+        splits[split] = _samples(fresh, names, file.parent, split, notes)
     return Dataset(file.parent.name, "detect", list(dict.fromkeys(names.values())), splits, notes)

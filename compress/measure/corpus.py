@@ -35,7 +35,9 @@ class Corpus:
 
     def validation(self, model: nn.Module) -> Task | None:
         """A handful of images may leave the split without any, or without a box."""
-        usable = any(sample.label or sample.boxes for sample in self.dataset.splits["val"])
+        usable = any(
+            sample.label or not all(box.ignore for box in sample.boxes) for sample in self.dataset.splits["val"]
+        )
         return self.task(model, "val") if usable else None
 
     def score(self, model: nn.Module, split: str | None = None) -> Scores:

@@ -50,7 +50,7 @@ def yolo():
         picture(Path("yolo", path))
     write(Path("yolo/data.yaml"), "\ufefftrain: ../train/images\r\nval: ../valid/images\r\nnames: [no, '007']\r\n")
     write(Path("yolo/train/labels/orphan.txt"), "0 .5 .5 .1 .1")
-    write(Path("yolo/validate/labels/c.txt"), "")
+    write(Path("yolo/validate/labels/c.txt"), "5 .5 .5 .1 .1")
     return write(Path("yolo/train/labels/a.txt"), "\ufeff0 0.5 0.5 0.5 0.2\r\n\r\n1 0.1 0.1 0.9 0.2 0.5 1.0\r\n")
 
 
@@ -80,6 +80,7 @@ def test_untidy_yolo():
     yolo()
     dataset = open_dataset("yolo")
     assert boxes(dataset) == {"a": [("no", (10, 12, 30, 18), False), ("007", (4, 3, 36, 30), False)], "b": [], "c": []}
+    assert "no name in the YAML file: 1" in dataset.summary()
     assert "kept as background: 1" in dataset.summary() and "having no image: 1" in dataset.summary()
 
 
