@@ -9,12 +9,13 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import torch
 import torch_pruning
-from torch import nn
+from torch import Tensor, nn
 
 import compress
 from benchmarks import common
-from compress.card import example_for, update_card
+from compress.card import Select, example_for, update_card
 from compress.measure.corpus import Corpus
 from compress.measure.entries import entry_for, protocol_for, run_for
 from compress.measure.latency import Bench, result_of, time_models
@@ -33,6 +34,15 @@ from compress.training.process import tune_for_training
 NATIVE = Bench(runtimes=("native",), seconds=4)
 
 
+def kept_inputs(old: Tensor, new: Tensor) -> list[int]:
+    """Found by their weights. Distillation needs them, to give this peer the same help as the others."""
+    old, first = (
+        old.reshape(*old.shape[:2], -1)[..., 0],
+        new.reshape(*new.shape[:2], -1)[new.flatten(1).abs().sum(1).argmax(), :, 0],
+    )
+    return (first[:, None] == old[torch.isin(old, first).sum(dim=1).argmax()]).int().argmax(dim=1).tolist()
+
+
 def stock_pruning(share: float, model: nn.Module) -> nn.Module:
     """As its README does it: L1 importance over every layer but the classifier, with widths rounded to 8."""
     pruned, example = copy.deepcopy(model), example_for(model)
@@ -47,8 +57,14 @@ def stock_pruning(share: float, model: nn.Module) -> nn.Module:
             isinstance(layer, nn.Conv2d | nn.Linear | nn.BatchNorm2d)
             and layer.weight.shape != before[name].weight.shape
         ):
-            inputs = getattr(layer, "in_channels", None) or getattr(layer, "in_features", len(layer.weight))
-            edits.apply(twin, edits.Select(layer=name, inputs=range(inputs), outputs=range(len(layer.weight))))
+            inputs = (
+                kept_inputs(before[name].weight, layer.weight)
+                if getattr(layer, "groups", 1) == 1 < layer.weight.ndim
+                else None
+            )
+            edits.apply(
+                twin, Select(layer=name, inputs=inputs or range(len(layer.weight)), outputs=range(len(layer.weight)))
+            )
     twin.load_state_dict(pruned.state_dict())
     update_card(twin, methods=("torch-pruning",))
     return twin

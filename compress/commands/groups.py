@@ -89,7 +89,9 @@ class TrainingOptions:
     def changes(self) -> dict[str, Any]:
         """To the recipe, besides its epochs."""
         exact = None if self.lr is None else 1
-        return given(batch_size=self.batch_size, learning_rate=self.lr, alpha=self.alpha, tuning_rate=exact)
+        return given(
+            batch_size=self.batch_size, learning_rate=self.lr, alpha=self.alpha, tuning_rate=exact, features_rate=exact
+        )
 
     def settings(self) -> dict[str, Any]:
         return given(recipe=self.recipe, seed=self.seed, distil=False if self.no_distil else None)

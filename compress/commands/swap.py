@@ -117,4 +117,6 @@ def swap(
         save(after := change(before, corpus=corpus), out)
     result = before_and_after(before, after, name, bench, corpus, out)
     remark = [f"{len(skipped)} of the chosen units were skipped: --dry-run says why."] * bool(skipped)
+    if not corpus and card_of(after).trained == "none":
+        remark.append("The weights are random. For a model to use, start from trained weights or pass --data.")
     emit_change(json, result, {"out": out, "skipped": skipped}, [*remark, f"Saved to {out}"])

@@ -58,7 +58,7 @@ def accuracy_against_latency(reading: Reading, precision: str) -> Axes:
                 arms = _arms(timed.latency), _arms(statistics.score(entry.runs, reading.metric))
                 axes.errorbar(timed.ms, score, arms[1], arms[0], elinewidth=0.6, markersize=7, **look | fill)
                 points.append((timed.ms, score))
-    frontier = [(ms, score) for ms, score in sorted(points) if not any(a <= ms and b > score for a, b in points)]
+    frontier = [(ms, score) for ms, score in sorted(points) if not any(a < ms and b >= score for a, b in points)]
     (line,) = axes.step(*np.reshape(frontier, (-1, 2)).T, where="post", color="#777777", ls="--", lw=1, zorder=1)
     axes.set_xlim(left=0)
     legend(axes, _keys(reading) | _fills(reading, precision) | {"frontier": line})

@@ -1,9 +1,9 @@
 """A result file: models, the raw samples of their latency, and the machine. Statistics are derived when it is read."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, model_validator
 
 from compress.card import Record, Size
 from compress.errors import UserError
@@ -104,6 +104,15 @@ class Result(Record):
     protocol: Protocol | None = None
     models: Annotated[list[Entry], Field(min_length=1)]  # the first is the baseline
     timings: list[Timing]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        names, processes = {entry.name for entry in self.models}, {len(each.samples_ms) for each in self.timings} - {0}
+        if len(names) < len(self.models) or not names >= {timing.model for timing in self.timings}:
+            raise ValueError("each timing must name exactly one of the models")
+        if len(processes) > 1 or 1 in processes:
+            raise ValueError("all timings must have samples from the same two or more processes")
+        return self
 
 
 def write(path: Path, result: Result) -> None:

@@ -7,7 +7,7 @@ DEMOS: dict[str, dict[str, Any]] = {
         "model": "mobilenet-v1",
         "width": 0.5,
         "epochs": 12,
-        "training": {"learning_rate": 0.01, "tuning_rate": 0.3, "zoom": (1, 1)},
+        "training": {"learning_rate": 0.01, "tuning_rate": 0.3, "features_rate": 1, "zoom": (1, 1)},
         "seconds": 8,
     },
     "synthetic": {

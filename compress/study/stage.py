@@ -67,7 +67,8 @@ class Stage:
         torch.manual_seed(self.seed)
         model = self.prepare(self.parent)
         start = held_out.headline(held_out.predict(model)) if card_of(model).trained == "all" else None
-        trainer = Trainer(model, train, self.recipe, seed=self.seed, teacher=self.teacher)
+        heir = self.teacher is self.parent and start is not None
+        trainer = Trainer(model, train, self.recipe, seed=self.seed, teacher=self.teacher, heir=heir)
         history = trainer.fit(validation, checkpoint, self.title)
         return model, Training(settings=checkpoint.settings, history=history, start=start)
 

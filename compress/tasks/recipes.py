@@ -18,6 +18,8 @@ class Recipe(Record):
     learning_rate: PositiveFloat
     weight_decay: NonNegativeFloat
     tuning_rate: PositiveFloat = 1.0  # multiplies the learning rate when the model has been trained before
+    features: NonNegativeFloat = 0.0  # the weight of matching the insides of the model that this one was swapped from
+    features_rate: PositiveFloat = 1.0  # then multiplies the learning rate too: so dense a target allows longer steps
     milestones: tuple[int, ...] | None = None  # epochs that divide the rate by 10; None is warm-up, then cosine decay
     clip: PositiveFloat | None = None  # the largest gradient norm
     average: Share = 0.0  # keep a moving average of the weights, which remembers about this share of the steps
@@ -39,6 +41,8 @@ RECIPES: dict[TaskName, dict[str, Recipe]] = {
             optimiser="adamw",
             learning_rate=4e-3,
             tuning_rate=0.125,
+            features=10.0,
+            features_rate=4.0,
             weight_decay=0.05,
             clip=5.0,
             zoom=(0.9, 1.3),

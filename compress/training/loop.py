@@ -1,5 +1,6 @@
 """The training loop."""
 
+import contextlib
 import copy
 import math
 import time
@@ -16,6 +17,7 @@ from compress.tasks.base import Task
 from compress.tasks.recipes import Recipe
 from compress.training import cluster
 from compress.training.checkpoint import Checkpoint, History
+from compress.training.features import Features
 from compress.training.optimiser import build_optimiser, rate_factor
 
 
@@ -33,12 +35,13 @@ def _seed(*parts: int) -> int:
 class _Objective(nn.Module):
     """The loss as a module, because DistributedDataParallel sees only what runs in forward()."""
 
-    def __init__(self, model: nn.Module, task: Task, recipe: Recipe) -> None:
+    def __init__(self, model: nn.Module, task: Task, recipe: Recipe, features: Features | None) -> None:
         super().__init__()
-        self.model, self.task, self.recipe = model, task, recipe
+        self.model, self.task, self.recipe, self.features = model, task, recipe, features
 
     def forward(self, inputs: Tensor, targets: object, taught: Tensor | None) -> Tensor:
-        return self.task.loss(self.model, inputs, targets, self.recipe, taught)
+        loss = self.task.loss(self.model, inputs, targets, self.recipe, taught)
+        return loss + self.recipe.features * self.features.loss() if self.features else loss
 
 
 def _floats(model: nn.Module) -> list[Tensor]:
@@ -57,13 +60,16 @@ class Trainer:
         *,
         seed: int = 0,
         teacher: nn.Module | None = None,
+        heir: bool = False,  # whether the model has inherited the teacher's weights
     ) -> None:
         self.device = cluster.device()
         self.model, self.task, self.recipe, self.seed = self._place(model), task, recipe, seed
         self.teacher = teacher and self._place(copy.deepcopy(teacher)).eval()
-        self.objective = cluster.synchronised(_Objective(model, task, recipe))
+        self.features = Features(model, self.teacher) if heir and self.teacher and recipe.features else None
+        self.objective = cluster.synchronised(_Objective(model, task, recipe, self.features))
         self.average = copy.deepcopy(model) if recipe.average else model
         self.rate = recipe.learning_rate * (1 if card_of(model).trained == "none" else recipe.tuning_rate)
+        self.rate *= recipe.features_rate if self.features else 1
         self.optimiser = build_optimiser(model, recipe)
 
     def _place(self, model: nn.Module) -> nn.Module:
@@ -73,7 +79,8 @@ class Trainer:
         inputs, targets = self.task.batch(indices, self.recipe, epoch, generator, self.device)
         inputs = inputs.contiguous(memory_format=torch.channels_last)
         mixed = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=mixed):
+        watching = self.features.watching() if self.features else contextlib.nullcontext()
+        with watching, torch.autocast(self.device.type, torch.bfloat16, enabled=mixed):
             with torch.no_grad():
                 taught = self.teacher(inputs) if self.teacher else None
             return self.objective(inputs, targets, taught)

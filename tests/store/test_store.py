@@ -72,7 +72,11 @@ def test_two_runs_cannot_claim_one_folder():
 
 @pytest.mark.parametrize(
     ("damage", "message"),
-    [(lambda text: text[:300], "cut short"), (lambda text: text.replace('"version": 1', '"version": 2'), "version 2")],
+    [
+        (lambda text: text[:300], "cut short"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2"),
+        (lambda text: text.replace('"model":"ghost-pe"', '"model":"other"'), "name exactly one"),
+    ],
 )
 def test_a_bad_result_file_is_named(damage, message):
     results.write(path := Path("there.json"), result())

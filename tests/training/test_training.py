@@ -7,10 +7,12 @@ import pytest
 import torch
 
 import compress
+from benchmarks.common import lively
 from compress.measure.corpus import Corpus
 from compress.store.folder import fingerprint
 from compress.tasks.recipes import recipe_for
 from compress.training.checkpoint import Checkpoint
+from compress.training.features import Features
 from compress.training.loop import Trainer
 from tests.helpers import TINY, colours, write
 
@@ -79,6 +81,8 @@ import json, os, pathlib
 from compress.commands import main
 from compress.store.folder import fingerprint
 from compress.tasks.classify import Classify
+from benchmarks.common import lively
+from compress.training.features import Features
 from compress.training.loop import Trainer
 
 fit, headline, seen = Trainer.fit, Classify.headline, []
@@ -106,3 +110,21 @@ main()
     assert json.loads(done.stdout)["images"] == 15
     wanted = [fingerprint(compress.load("out", trust_code=True)), [13, 13]]
     assert [json.loads(Path(f"rank{rank}").read_text()) for rank in (0, 1)] == [wanted, wanted]
+
+
+@pytest.mark.parametrize(
+    ("method", "options"), [("l1", {"macs": 0.6, "layers": "all"}), ("ghost-pe", {"layers": "all"})]
+)
+def test_features_are_compared_channel_for_channel(method, options):
+    parent, x = compress.create(TINY, size=16), torch.randn(8, 3, 16, 16)
+    student = compress.swap(lively(parent, x), method, x, calibration=[x], **options)
+    features = Features(student, parent)
+
+    def missed():
+        with features.watching():
+            student(x), parent(x)
+        return features.loss()
+
+    matched = missed()
+    features.channels = {name: channels.roll(1) for name, channels in features.channels.items()}
+    assert 0 < matched < 0.3 * missed()

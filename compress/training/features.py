@@ -1,0 +1,49 @@
+"""Distillation from the inside of the model that a student was made from.
+
+A few logits say little about each image. The inputs of the expansions say far more, and are narrow enough to be cheap.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from compress.card import Select, card_of, example_for
+from compress.graph.trace import trace
+from compress.graph.units import find_units
+
+FIRST_LAYERS = ("", ".main.conv", ".squeeze.conv")  # of a unit, or of the block in its place
+
+
+class Features:
+    def __init__(self, student: nn.Module, parent: nn.Module) -> None:
+        self.models, self.seen = (student, parent), (dict[str, Tensor](), dict[str, Tensor]())
+        example = example_for(parent).to(next(parent.parameters()).device)
+        units = [unit for unit in find_units(trace(parent, example)) if unit.role == "expand" and not unit.obstacle]
+        self.channels = {unit.name: torch.arange(unit.widths[0], device=example.device) for unit in units}
+        units_of = {name + suffix: name for name in self.channels for suffix in FIRST_LAYERS}
+        for edit in card_of(student).edits[len(card_of(parent).edits) :]:
+            if isinstance(edit, Select) and edit.inputs and (name := units_of.get(edit.layer)):
+                self.channels[name] = self.channels[name][list(edit.inputs)]
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        def note(seen: dict[str, Tensor], name: str, _: nn.Module, inputs: tuple[Tensor]) -> None:
+            seen[name] = inputs[0]
+
+        with contextlib.ExitStack() as hooks:
+            for model, seen in zip(self.models, self.seen, strict=True):
+                for name in self.channels:
+                    hooks.enter_context(model.get_submodule(name).register_forward_pre_hook(partial(note, seen, name)))
+            yield
+
+    def loss(self) -> Tensor | float:
+        """The mean share of the parent's variance that the student missed, in the last call of both."""
+        shares = []
+        for name, channels in self.channels.items():
+            own, wanted = self.seen[0].pop(name).float(), self.seen[1].pop(name).float()
+            wanted = wanted.permute(0, 2, 3, 1)[..., channels].permute(0, 3, 1, 2)  # it stays channels-last
+            shares.append(nn.functional.mse_loss(own, wanted) / (wanted.var() + 1e-6))
+        return sum(shares) / max(1, len(shares))
