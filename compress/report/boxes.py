@@ -27,10 +27,15 @@ def draw(image: Image.Image, boxes: Sequence[dict[str, Any]], truths: Sequence[S
     font = ImageFont.truetype(f"{mpl.get_data_path()}/fonts/ttf/DejaVuSans.ttf", 10 * unit)
     for corners in truths:
         pen.rectangle([edge * zoom for edge in corners], outline=TRUE, width=unit)
-    for box in reversed(boxes):
+    taken: list[tuple[float, float]] = []
+    for box in boxes:
         left, top, right, bottom = (edge * zoom for edge in box["box"])
         text = f"{box['label']} {box['score']:.2f}"
-        corner = max(0, min(left, image.width - font.getlength(text))), max(0, top - 13 * unit)
+        length, line = font.getlength(text), 13 * unit
+        corner = max(0, min(left, image.width - length)), max(0, top - line)
+        while any(abs(corner[0] - x) < length and abs(corner[1] - y) < line for x, y in taken):
+            corner = corner[0], max(corner[1] + line, bottom)
+        taken.append(corner)
         pen.rectangle((left, top, right, bottom), outline=FOUND, width=unit)
         pen.text(corner, text, FOUND, font, stroke_width=1, stroke_fill="black")
     return image

@@ -14,7 +14,7 @@ from compress.measure import statistics
 from compress.measure.statistics import Interval
 from compress.report.machines import Group
 from compress.report.reading import METRICS, NATIVE, Reading
-from compress.report.style import COLOURS, MIXED, SETTINGS, Picture, chart, legend, looks, wrapped
+from compress.report.style import COLOURS, SETTINGS, Picture, chart, legend, looks, wrapped
 
 MOST_BARS = 12  # groups of them
 MOST_CLASSES = 12
@@ -110,9 +110,11 @@ def latency_bars(group: Group, precision: str) -> Axes:
         shown != rows
     )
     axes = chart(title, "median latency (ms)", "", max(4, 1 + len(shown) * min(1.2, max(0.8, 0.13 * len(names)))))
+    entries = {name: entry for _, models in rows for name, (entry, _) in models.items()}
+    colours = {name: look["color"] for name, look in zip(entries, looks(list(entries.values())), strict=True)}
     for place, (_, models) in enumerate(shown):
-        for name, (entry, timed) in models.items():
-            y, colour = place + 0.8 * ((names.index(name) + 0.5) / len(names) - 0.5), COLOURS.get(entry.methods, MIXED)
+        for name, (_, timed) in models.items():
+            y, colour = place + 0.8 * ((names.index(name) + 0.5) / len(names) - 0.5), colours[name]
             keys[name] = axes.barh(
                 y, timed.ms, 0.7 / len(names), xerr=_arms(timed.latency), color=colour, ecolor="#777777"
             )
@@ -198,8 +200,10 @@ def frontier(predicted: Sequence[tuple[float, float]], confirmed: Sequence[tuple
     axes = chart("The least damage at each cost", unit, "summed damage before fine-tuning")
     keys = {
         "predicted from layers": axes.plot(*zip(*predicted, strict=True), ".-", color="#777777")[0],
-        "measured whole": axes.plot(*zip(*confirmed, strict=True), "o", color=MIXED, markerfacecolor="white")[0],
-        "chosen": axes.plot(*confirmed[-1], "o", color=MIXED)[0],
+        "measured whole": axes.plot(
+            *zip(*confirmed, strict=True), "o", color=COLOURS["plan",], markerfacecolor="white"
+        )[0],
+        "chosen": axes.plot(*confirmed[-1], "o", color=COLOURS["plan",])[0],
     }
     legend(axes, keys)
     return Picture.of("frontier", axes.figure)

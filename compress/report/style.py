@@ -6,6 +6,7 @@ import textwrap
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -22,8 +23,9 @@ COLOURS = {
     ("micro",): "#E69F00",
     ("l1",): "#D55E00",
     ("width",): "#999999",
+    ("plan",): "#CC79A7",
 }
-MIXED = "#CC79A7"  # several methods in one model
+SPARE = ("#882255", "#999933", "#332288", "#117733")  # Tol's, for other networks and combinations of methods
 MARKERS = "osD^vP*X<>hp"
 SETTINGS: Any = {
     "text.parse_math": False,
@@ -41,10 +43,14 @@ SETTINGS: Any = {
 
 def looks(entries: Sequence[Entry]) -> list[dict[str, Any]]:
     """A colour for each method, and a marker for each model."""
-    return [
-        {"color": COLOURS.get(entry.methods, MIXED), "marker": MARKERS[place % len(MARKERS)]}
-        for place, entry in enumerate(entries)
-    ]
+    spare, others = cycle(SPARE), dict[object, str]()
+    found = []
+    for entry, marker in zip(entries, cycle(MARKERS)):
+        known = entry.methods in COLOURS and (entry.methods or entry is entries[0])
+        if not known and (key := entry.methods or entry.name) not in others:
+            others[key] = next(spare)
+        found.append({"color": COLOURS[entry.methods] if known else others[key], "marker": marker})
+    return found
 
 
 def wrapped(text: str, width: int = 24) -> str:
