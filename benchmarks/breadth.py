@@ -42,7 +42,7 @@ def main() -> None:
         models = {f"{name} + ghost-pe": common.variant(compress.create(name), "ghost-pe") for name in FAMILIES}
     else:
         models = drawn(arguments.count, arguments.seed)
-    reading = common.timed(models, Bench(precisions=(arguments.precision,), seconds=60))
+    reading = common.timed(models, Bench(precisions=(arguments.precision,), seconds=30))
     records, leads = list[dict[str, Cell | str]](), []
     for entry in reading.models:
         native, other = reading.lead(entry, arguments.precision), reading.best_other(entry, arguments.precision)

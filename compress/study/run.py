@@ -26,7 +26,7 @@ REPORT = "report"
 
 def _schedule(runner: Runner) -> str:
     study, settings = runner.study, runner.runs[BASELINE][0].training.settings
-    parts = [f"{settings['epochs']} epochs each of the {study.recipe} recipe"]
+    parts = [f"{settings['epochs']} epoch{'s' * (settings['epochs'] > 1)} each of the {study.recipe} recipe"]
     if original := runner.originals.get(ORIGINAL):
         start = "pretrained weights" if study.pretrained else "the given weights" if study.weights else "scratch"
         parts.append(f"after {len(original.training.history)} from {start} for the original")

@@ -72,7 +72,7 @@ def before_and_after(
     if isinstance(after, Trained):
         known, after = {"start": after.training.start, "history": after.training.history}, after.model
     models = {BASELINE: before, name: after}
-    schedule = f"{len(known['history'])} epochs of training for {name}, and none for the baseline" if known else ""
+    schedule = f"{name} trained to epoch {len(known['history'])}, and the baseline no further" if known else ""
     entries, protocol = describe(models, corpus, schedule, **known)
     result = result_of(entries, time_models(models, bench, corpus), bench, protocol)
     if out and not (out / results.FILE).exists():

@@ -16,7 +16,7 @@ from compress.methods import METHODS
 from compress.runtimes import build
 from compress.runtimes.base import Job
 from compress.timing.machine import instruction_sets
-from tests.helpers import Residual, classifier, error, mixed, needs_native
+from tests.helpers import Residual, Shuffled, classifier, error, mixed, needs_native
 
 pytestmark = needs_native
 
@@ -67,6 +67,11 @@ def test_any_shape(size, widths, kernel, stride, act, method, threads):
     depthwise = ConvUnit(wide, wide, kernel, stride, wide, act)
     model = nn.Sequential(ConvUnit(3, narrow, 3), ConvUnit(narrow, wide, act=act), depthwise, ConvUnit(wide, narrow))
     check(compress.swap(model, method, x, layers="all") if method else model, x, threads=threads)
+
+
+def test_a_prime_number_of_vectors():
+    x = torch.randn(1, 3, 21, 23)
+    check(classifier(ConvUnit(3, 176, 3), Residual(176, 208), Shuffled(176), nn.Upsample(scale_factor=2), width=176), x)
 
 
 def test_the_operators_of_other_families():

@@ -48,7 +48,9 @@ class Target:
         return 128 if self.activations == "int8" else 0
 
     def padded(self, channels: int) -> int:
-        return -(-channels // self.lanes) * self.lanes
+        """Whole vectors. A large prime number of them gets one more, or only slow tiles of one would divide it."""
+        vectors, widest = -(-channels // self.lanes), 7 if self.registers > 16 else 5
+        return self.lanes * (vectors + (vectors > 1 and all(vectors % tile for tile in range(2, widest + 1))))
 
 
 def resolve(name: str) -> Target:
