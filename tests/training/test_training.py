@@ -81,8 +81,6 @@ import json, os, pathlib
 from compress.commands import main
 from compress.store.folder import fingerprint
 from compress.tasks.classify import Classify
-from benchmarks.common import lively
-from compress.training.features import Features
 from compress.training.loop import Trainer
 
 fit, headline, seen = Trainer.fit, Classify.headline, []
