@@ -41,6 +41,13 @@ COMMANDS = (
     "predict trained 10000",
     "search trained --data 1000 --max-macs 0.6 --epochs 1 --seconds 2",
 )
+# A child's peak memory starts at its parent's, so commands are started from a small process.
+WATCHER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def photographs(folder: Path, count: int) -> None:
@@ -64,15 +71,13 @@ def copies(source: Path, count: int) -> list[str]:
 def command_row(command: str, folder: Path) -> dict[str, Cell | str]:
     many = "MANY" in command
     arguments = ["report", *copies(folder / "again/result.json", 200)] if many else command.split()
-    start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", "compress", *arguments], cwd=folder, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, command
+    watched = [sys.executable, "-c", WATCHER, sys.executable, "-m", "compress", *arguments]
+    seconds, kilobytes = map(float, subprocess.check_output(watched, cwd=folder).split())
     title = "report (200 result files)" if many else command
     return {
         "compress": title,
-        "seconds": number(time.perf_counter() - start),
-        "peak (MB)": number(usage.ru_maxrss, 0, 1000),
+        "seconds": number(seconds),
+        "peak (MB)": number(kilobytes, 0, 1000),
     }
 
 
@@ -98,7 +103,7 @@ def library_row(name: str, size: int, folder: Path) -> dict[str, Cell | str]:
 def main() -> None:
     out = common.parser(__doc__, "commands").parse_args().out
     with tempfile.TemporaryDirectory() as scratch:
-        folder, os.environ["XDG_CACHE_HOME"] = Path(scratch), scratch
+        folder, os.environ["XDG_CACHE_HOME"] = Path(scratch), f"{scratch}/cache"
         for count in (1000, 10000):
             photographs(folder / str(count), count)
         commands = [command_row(command, folder) for command in COMMANDS]

@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import nn
 
-import compress
 from compress import runtimes
 from compress.console import say
 from compress.engines import native_cc
@@ -67,7 +66,7 @@ def write_pack(
     entries, protocol = describe(models, corpus)
     result = {"format": results.KIND, "version": versioned.VERSION, "protocol": protocol and protocol.model_dump()}
     result["models"] = [entry.model_dump() for entry in entries]
-    slots, package = [], Path(compress.__file__).parent
+    slots, package = [], Path(__file__).parents[1]
     with staged(out) as scratch, zipfile.ZipFile(scratch, "w") as pack, tempfile.TemporaryDirectory() as folder:
         for number, (name, model) in enumerate(models.items()):
             say(f"Compiling {name}")

@@ -174,19 +174,21 @@ def profile(layers: Sequence[Layer], peak_macs_per_ms: float) -> Table:
 
 
 def layers(found: Sequence[dict[str, Any]]) -> Table:
+    reasons = dict.fromkeys(layer["skipped"] for layer in found if layer["skipped"])
+    marks = {reason: f" ({place})" for place, reason in enumerate(reasons, start=1)}
     records: list[dict[str, Cell | str]] = [
         {
             "layer": layer["name"],
-            "role": layer["role"],
+            "role": layer["role"] + marks.get(layer["skipped"], ""),
             "channels": f"{layer['inputs']}→{layer['outputs']}",
             "params": number(layer["params"], 0),
             "MACs (M)": number(layer["macs"], 1, MEGA),
             "share (%)": number(100 * layer["share"], 1),
-            "swap": "yes" if layer["swappable"] else f"no: {layer['skipped']}" if layer["skipped"] else BLANK,
         }
         for layer in found
     ]
-    return Table.of("layers", "Layers", records)
+    notes = [f"{mark.strip()} Skipped: {reason}." for reason, mark in marks.items()]
+    return Table.of("layers", "Layers", records, ["Layers that expand or project can be swapped.", *notes])
 
 
 def scores(found: dict[str, Any], title: str) -> Table:
