@@ -29,7 +29,8 @@ def predict(
         say("This model is not trained, so its answers mean nothing.")
     samples = [Sample(str(file), file) for file in files]
     task = TASKS[card_of(model).task](samples, class_names(model), preprocess_of(model), False)
-    answers = task.describe(task.predict(runtimes.compile(model, example_for(model), runtime)), threshold)
+    forward = model if runtime == "torch" else runtimes.compile(model, example_for(model), runtime)  # whole batches
+    answers = task.describe(task.predict(forward), threshold)
     return [{"image": sample.key, **answer} for sample, answer in zip(samples, answers, strict=True)]
 
 
