@@ -54,6 +54,9 @@ class Bench(Record):
         target = "x86-64-avx2" if self.avx2 else "host"
         return Job(model, example_for(model, self.batch), folder, self.threads, images, target)
 
+    def here(self) -> Machine:
+        return Machine(**machine.describe(self.label), held_to="AVX2" if self.avx2 else None)
+
     def slot(self, name: str, runtime: str, precision: str) -> dict[str, Any]:
         return {"model": name, "runtime": runtime, "precision": precision, "threads": self.threads, "batch": self.batch}
 
@@ -100,7 +103,7 @@ def time_models(
             if not brief:
                 say(f"Compiling {name}")
             job = bench.job(model, Path(folder, str(number)), corpus)
-            decoding = _decode_ms(job) if card_of(model).task == "detect" else None
+            decoding = _decode_ms(job) if card_of(model).task == "detect" and not brief else None
             for runtime, precision in bench.pairs():
                 slots.append(slot := bench.slot(name, runtime, precision))
                 try:
@@ -126,7 +129,6 @@ def time_models(
 
 
 def result_of(entries: list[Entry], timings: list[Timing], bench: Bench, protocol: Protocol | None = None) -> Result:
-    here = Machine(**machine.describe(bench.label), held_to="AVX2" if bench.avx2 else None)
     return Result(
-        date=datetime.date.today().isoformat(), machine=here, protocol=protocol, models=entries, timings=timings
+        date=datetime.date.today().isoformat(), machine=bench.here(), protocol=protocol, models=entries, timings=timings
     )

@@ -46,7 +46,7 @@ def _section(group: Group, prefix: str, max_loss: float, plotted: bool) -> Secti
     details = [machines.macs_as_a_guide(group), tables.latency(group.readings), machines.described(group)]
     named = ([replace(t, name=prefix + t.name) for t in part if len(t.header) > 1] for part in (summary, details))
     return Section(
-        reading.baseline.source + (f" on {reading.result.protocol.data}" if reading.result.protocol else ""),
+        reading.subject,
         tables.answer(reading, max_loss),
         tables.conditions(reading),
         next(named),

@@ -39,12 +39,8 @@ def _fills(reading: Reading, precision: str) -> dict[str, Line2D]:
     return {"filled: native": Line2D([], [], **dot), "hollow: best other runtime": Line2D([], [], **dot | HOLLOW)}
 
 
-def _subject(reading: Reading) -> str:
-    return reading.baseline.source + (f" on {reading.result.protocol.data}" if reading.result.protocol else "")
-
-
 def accuracy_against_latency(reading: Reading, precision: str) -> Axes:
-    title = f"{_subject(reading)}: accuracy against latency, {precision}"
+    title = f"{reading.subject}: accuracy against latency, {precision}"
     axes, points = (
         chart(
             title, "median latency (ms), with its 99% interval", f"{METRICS[reading.metric]} (%), with its 95% interval"
@@ -67,7 +63,7 @@ def accuracy_against_latency(reading: Reading, precision: str) -> Axes:
 
 def accuracy_against_macs(reading: Reading) -> Axes:
     axes = chart(
-        f"{_subject(reading)}: accuracy against MACs",
+        f"{reading.subject}: accuracy against MACs",
         "MACs (M)",
         f"{METRICS[reading.metric]} (%), with its 95% interval",
     )
@@ -80,7 +76,7 @@ def accuracy_against_macs(reading: Reading) -> Axes:
 
 
 def macs_against_latency(reading: Reading, precision: str) -> Axes:
-    axes = chart(f"{_subject(reading)}: latency against MACs, {precision}", "MACs (M)", "median latency (ms)")
+    axes = chart(f"{reading.subject}: latency against MACs, {precision}", "MACs (M)", "median latency (ms)")
     for entry, look in zip(reading.models, looks(reading.models), strict=True):
         lead, other = reading.lead(entry, precision), reading.best_other(entry, precision)
         for timed, fill in ((lead, {}), (None if other is lead else other, HOLLOW)):
@@ -106,7 +102,7 @@ def latency_bars(group: Group, precision: str) -> Axes:
         for machine, models in group.timings(runtime, precision).items()
     ]
     shown, names, keys = rows[:MOST_BARS], list(group.names.values()), {}
-    title = f"{_subject(group.main)}: latency, {precision}" + f" (the first {len(shown)} of {len(rows)})" * (
+    title = f"{group.main.subject}: latency, {precision}" + f" (the first {len(shown)} of {len(rows)})" * (
         shown != rows
     )
     axes = chart(title, "median latency (ms)", "", max(4, 1 + len(shown) * min(1.2, max(0.8, 0.13 * len(names)))))
@@ -128,7 +124,7 @@ def latency_bars(group: Group, precision: str) -> Axes:
 def time_per_layer(reading: Reading, precision: str) -> Axes | None:
     """Cumulative, because the models' kernels do not line up one to one."""
     axes, keys = (
-        chart(f"{_subject(reading)}: time per native kernel, {precision}", "MACs done (%)", "time so far (ms)"),
+        chart(f"{reading.subject}: time per native kernel, {precision}", "MACs done (%)", "time so far (ms)"),
         {},
     )
     for entry, look in zip(reading.models, looks(reading.models), strict=True):
@@ -142,7 +138,7 @@ def time_per_layer(reading: Reading, precision: str) -> Axes | None:
 
 def training_curves(reading: Reading) -> Axes | None:
     axes, keys = (
-        chart(f"{_subject(reading)}: accuracy per epoch", "epoch", f"validation {METRICS[reading.metric]} (%)"),
+        chart(f"{reading.subject}: accuracy per epoch", "epoch", f"validation {METRICS[reading.metric]} (%)"),
         {},
     )
     for entry, look in zip(reading.models, looks(reading.models), strict=True):
@@ -160,7 +156,7 @@ def precision_against_recall(reading: Reading) -> Axes | None:
         return None
     columns = 2 if len(classes) == 4 else min(3, len(classes))
     figure, keys = Figure((7, max(4, 2 * -(-len(classes) // columns))), layout="constrained"), {}
-    figure.suptitle(wrapped(f"{_subject(reading)}: precision against recall at IoU 0.5", 80))
+    figure.suptitle(wrapped(f"{reading.subject}: precision against recall at IoU 0.5", 80))
     for place, name in enumerate(classes, start=1):
         axes = figure.add_subplot(-(-len(classes) // columns), columns, place, xlim=(0, 1), ylim=(0, 1.03))
         axes.set(title=wrapped(name), xlabel="recall", ylabel="precision")

@@ -69,6 +69,10 @@ class Reading:
         return self.models[0]
 
     @property
+    def subject(self) -> str:
+        return self.baseline.source + (f" on {self.result.protocol.data}" if self.result.protocol else "")
+
+    @property
     def scored(self) -> list[Entry]:
         return [entry for entry in self.models if entry.runs]
 

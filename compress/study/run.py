@@ -8,16 +8,15 @@ from compress.errors import UserError
 from compress.files import check_free, claimed, unused
 from compress.measure.corpus import Corpus
 from compress.measure.entries import entry_for, protocol_for, run_for
-from compress.measure.latency import Bench, result_of, time_models
+from compress.measure.latency import result_of, time_models
 from compress.methods import METHODS
 from compress.report import document
 from compress.store import results, versioned
 from compress.store.folder import fingerprint
-from compress.store.results import BASELINE, Entry, Machine, Result
+from compress.store.results import BASELINE, Entry, Result
 from compress.study.samples import sample_detections
 from compress.study.spec import ORIGINAL, Study, Variant
 from compress.study.variants import Runner
-from compress.timing import machine
 from compress.training import cluster
 
 KIND, FILE = "compress-study", "study.json"
@@ -57,7 +56,7 @@ def _still_holds(earlier: Result, runner: Runner) -> bool:
     return (
         models == [(entry.name, entry.fingerprint, len(entry.runs), entry.published) for entry in earlier.models]
         and slots == [timing.model_dump(include=set(slots[0])) for timing in earlier.timings]
-        and earlier.machine == Machine(**machine.describe(study.label), held_to="AVX2" if study.avx2 else None)
+        and earlier.machine == study.here()
     )
 
 
@@ -83,7 +82,7 @@ def run_study(study: Study, folder: Path, *, trust_code: bool = False) -> list[d
     """Run again, it does only what is left."""
     if study.data is None:
         raise UserError("The study names no data. Pass --data, or set `data` in the file.")
-    Bench.check(study, calibrated=True)
+    study.check(calibrated=True)
     if not (folder / FILE).exists():
         check_free(folder)
     runner = Runner(study, Corpus(study.data), folder, trust_code)
