@@ -33,16 +33,26 @@ class Ghost(Block):
         nn.init.dirac_(self.cheap.conv.weight, groups=half)
         order = list(index or range(outputs))
         self.order = nn.Identity() if order == list(range(2 * half)) else ChannelMap(order)
+        self.gate: nn.Conv2d | None = None
+        self.offset = 0.0
 
-    def halves(self, main: Tensor, cheap: Tensor) -> tuple[Tensor, Tensor]:
+    @staticmethod
+    def mix(main: Tensor, cheap: Tensor, gate: Tensor | float) -> tuple[Tensor, Tensor]:
+        """The halves of the output. It must be linear in each argument: the training kernels are made from it."""
         return main, cheap
+
+    def _gate(self, main: Tensor) -> Tensor | float:
+        if not self.gate:
+            return self.offset
+        gate = self.gate(F.adaptive_avg_pool2d(main, 1))
+        return gate + self.offset if self.offset else gate
 
     def forward(self, x: Tensor) -> Tensor:
         main = self.main(x)
-        return self.order(torch.cat(self.halves(main, self.cheap(main)), dim=1))
+        return self.order(torch.cat(self.mix(main, self.cheap(main), self._gate(main)), dim=1))
 
     def undecayed(self) -> list[Tensor]:
-        return [self.cheap.conv.weight]
+        return [self.cheap.conv.weight, *([self.gate.weight] if self.gate else [])]
 
 
 class GhostPE(Ghost):
@@ -52,25 +62,19 @@ class GhostPE(Ghost):
         super().__init__(inputs, outputs, **options)  # type: ignore[arg-type]
         half = self.main.conv.out_channels
         self.offset = offset
-        self.gate = nn.Conv2d(half, half, 1, groups=half, bias=False) if gated else None
-        if self.gate:
+        if gated:
+            self.gate = nn.Conv2d(half, half, 1, groups=half, bias=False)
             nn.init.zeros_(self.gate.weight)
 
-    def halves(self, main: Tensor, cheap: Tensor) -> tuple[Tensor, Tensor]:
-        if not self.gate:
-            return main, self.offset * cheap + main
-        gate = self.gate(F.adaptive_avg_pool2d(main, 1))
-        if self.offset:
-            gate = gate + self.offset
+    @staticmethod
+    def mix(main: Tensor, cheap: Tensor, gate: Tensor | float) -> tuple[Tensor, Tensor]:
         return main, gate * cheap + main
-
-    def undecayed(self) -> list[Tensor]:
-        return [*super().undecayed(), *([self.gate.weight] if self.gate else [])]
 
 
 class GhostPC(GhostPE):
     """For projections: `cheap` is added to both halves of Ghost-PE. Inferred from the paper's prose."""
 
-    def halves(self, main: Tensor, cheap: Tensor) -> tuple[Tensor, Tensor]:
-        main, mixed = super().halves(main, cheap)
+    @staticmethod
+    def mix(main: Tensor, cheap: Tensor, gate: Tensor | float) -> tuple[Tensor, Tensor]:
+        main, mixed = GhostPE.mix(main, cheap, gate)
         return main + cheap, mixed + cheap

@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,7 @@ from compress.console import progress
 from compress.data.images import read_image
 
 MEMORY_BYTES = 1 << 30  # larger sets are decoded into a temporary file, which the system pages in as needed
+GPU_SHARE = 0.25  # of a GPU's free memory, which a set may take
 
 
 def canvas_size(preprocess: Preprocess) -> Size:
@@ -55,6 +56,7 @@ class Pixels:
     canvases: np.ndarray  # N × H × W × 3 bytes
     sizes: np.ndarray  # N × 2: the height and width of each original
     preprocess: Preprocess
+    _kept: dict[torch.device, Tensor] = field(default_factory=dict, repr=False)
 
     @classmethod
     def decode(cls, sources: Sequence[Path | np.ndarray], preprocess: Preprocess) -> "Pixels":
@@ -74,9 +76,17 @@ class Pixels:
     def __len__(self) -> int:
         return len(self.canvases)
 
+    def _kept_for(self, device: torch.device) -> Tensor:
+        """The canvases, on a GPU if they leave it room. Otherwise they stay here, and go over a batch at a time."""
+        if device not in self._kept:
+            fits = device.type == "cuda" and self.canvases.nbytes < GPU_SHARE * torch.cuda.mem_get_info(device)[0]
+            self._kept[device] = torch.from_numpy(self.canvases).to(device if fits else "cpu")
+        return self._kept[device]
+
     def take(self, indices: Tensor, device: torch.device | str = "cpu") -> Tensor:
         """Whole canvases, as N × 3 × H × W floats from 0 to 255."""
-        return torch.from_numpy(self.canvases[indices.numpy()]).to(device).permute(0, 3, 1, 2).float()
+        canvases = self._kept_for(torch.device(device))
+        return canvases.index_select(0, indices.to(canvases.device)).to(device).permute(0, 3, 1, 2).float()
 
     def normalise(self, images: Tensor) -> Tensor:
         mean, std = (images.new_tensor(x).view(3, 1, 1) * 255 for x in (self.preprocess.mean, self.preprocess.std))

@@ -10,8 +10,9 @@ import jinja2
 
 from compress.card import card_of, preprocess_of
 from compress.errors import UserError
+from compress.machine_code import runtime_object
 from compress.runtimes.base import Job
-from compress.runtimes.native import compiler, driver
+from compress.runtimes.native import driver
 from compress.runtimes.native.program import compile_program
 from compress.tasks import centres
 from compress.tasks.base import THRESHOLD
@@ -29,7 +30,7 @@ def write_library(job: Job, precision: str, folder: Path) -> None:
     if not shutil.which("ar"):
         raise UserError("A static library is made with `ar`, which is not installed. Install binutils.")
     program = compile_program(job, precision)
-    objects = {NAME: driver.standalone(program, f"{NAME}_run"), "halide": compiler.runtime_object(program.target)}
+    objects = {NAME: driver.standalone(program, f"{NAME}_run"), "halide": runtime_object(program.target.halide)}
     for name, code in (objects | program.objects).items():
         (job.folder / f"{name}.o").write_bytes(code)
     members = [f"{name}.o" for name in objects | program.objects]

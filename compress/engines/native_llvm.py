@@ -26,14 +26,23 @@ def _linker(runtime: bytes) -> llvm.LLJIT:
     return linker
 
 
-def link(bundle: Bundle, exports: Sequence[str] = ()) -> Executable:
+def link_objects(
+    runtime: bytes, objects: Sequence[bytes], exports: Sequence[str], **imports: int
+) -> llvm.ResourceTracker:
+    """A library that gives the address of each of `exports` by its name."""
     builder = llvm.JITLibraryBuilder().add_jit_library("halide").add_current_process()
-    for code in bundle.objects:
+    for code in objects:
         builder.add_object_img(code)
-    for name in (ENTRY, *exports):
+    for name in exports:
         builder.export_symbol(name)
+    for name, address in imports.items():
+        builder.import_symbol(name, address)
     with _linking:
-        library = builder.link(_linker(bundle.runtime), f"model{next(_numbers)}")
+        return builder.link(_linker(runtime), f"model{next(_numbers)}")
+
+
+def link(bundle: Bundle, exports: Sequence[str] = ()) -> Executable:
+    library = link_objects(bundle.runtime, bundle.objects, (ENTRY, *exports))
     return Executable(bundle, library, Function(library[ENTRY]))
 
 

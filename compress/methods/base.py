@@ -56,7 +56,8 @@ class Surgery:
         self.graph: Graph = trace(self.model, self.example, training_outputs=True)
         self.units = find_units(self.graph)
         for op in self.graph.ops:
-            if op.kind in ("conv", "linear") and not op.depthwise and self.graph.editable(op):
+            dense = op.kind in ("conv", "linear") and not op.depthwise
+            if (dense or (op.kind == "norm" and op.inputs[0].depthwise)) and self.graph.editable(op):
                 self.lineage[op.layer] = op.layer, torch.arange(op.channels)
 
     @cached_property

@@ -6,13 +6,14 @@ inputs that the repaired layers before it really produce.
 
 import contextlib
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from compress.graph.ops import Op
-from compress.graph.trace import evaluating, trace
+from compress.graph.trace import Graph, evaluating, trace
 
 POSITIONS = 12_000  # sampled per layer
 RIDGE = 0.01  # the pull towards the inherited weights, relative to the mean variance of a layer's inputs
@@ -40,13 +41,14 @@ def _patches(op: Op, x: Tensor) -> Tensor:
     return torch.stack(taps, dim=-1).view(len(image), op.attrs["groups"], -1)
 
 
-def _fit(op: Op, norm: Op | None, target: Tensor, layer: nn.Conv2d | nn.Linear, args: tuple[Tensor]) -> None:
-    """`target` is without the original's bias. The intercept goes to this layer's bias, or to its BatchNorm's mean."""
-    x = _patches(op, args[0]).transpose(0, 1)
+def _fit(op: Op, norm: Op | None, target: Tensor, layer: nn.Conv2d | nn.Linear, inputs: Tensor) -> Tensor:
+    """Returns what is still missing of `target`, which is without the original's bias. The intercept goes to this
+    layer's bias, or to its BatchNorm's mean."""
+    x = _patches(op, inputs).transpose(0, 1)
     weight = layer.weight.reshape(len(x), -1, x.shape[-1])
     error = target.view(len(target), len(x), -1).transpose(0, 1) - x @ weight.mT
     if error.square().mean() <= 1e-8 * target.square().mean():  # nothing before this layer has changed
-        return
+        return torch.zeros_like(target)
     has_intercept = layer.bias is not None or norm is not None
     mean = x.mean(dim=1, keepdim=True) * has_intercept
     x = x - mean
@@ -60,41 +62,70 @@ def _fit(op: Op, norm: Op | None, target: Tensor, layer: nn.Conv2d | nn.Linear, 
         layer.bias.add_(intercept)
     elif norm and norm.module:
         norm.module.get_buffer("running_mean").sub_(intercept)
+    left = error - error.mean(dim=1, keepdim=True) * has_intercept - x @ change
+    return left.transpose(0, 1).flatten(1)
 
 
-def _recentre(norm: nn.BatchNorm2d, args: tuple[Tensor]) -> None:
-    """Adopt the moments of the new input without changing the function, so that training starts from this model."""
+def _repair(graph: Graph, op: Op, target: Tensor, missing: dict[Op, Tensor], layer: Any, args: tuple[Tensor]) -> None:
+    """A layer that ends a residual branch also makes up for what the shortcut is `missing`, so errors do not add up."""
+    norm = graph.follower(op, "norm")
+    last, scale = norm or op, norm.attrs["scale"] if norm else torch.ones(())
+    total = graph.follower(last, "add")
+    for shortcut in total.inputs if total else ():
+        if shortcut in missing and shortcut.shape == last.shape:
+            silent = scale.abs() < 0.01 * scale.abs().median()  # it would take huge weights to be heard
+            target = target + torch.where(silent | (scale == 0), 0, missing.pop(shortcut) / scale)
+    left = _fit(op, norm, target, layer, args[0]) * scale
+    missing[last] = missing[total or last] = left
+
+
+def _moments(x: Tensor) -> Tensor:
+    """Channels × (variance, mean)."""
+    return torch.stack(torch.var_mean(x, dim=(0, 2, 3), correction=0), dim=1)
+
+
+def _recentre(original: Tensor | None, norm: nn.BatchNorm2d, args: tuple[Tensor]) -> None:
+    """Adopt the moments of the new input, so that training starts from this model.
+
+    The function stays as it is, unless the moments of the `original` input are given. Then the output keeps its own,
+    or a depthwise filter that now reads a stand-in channel could leave its activation dead or saturated.
+    """
     assert norm.running_mean is not None and norm.running_var is not None
-    variance, mean = torch.var_mean(args[0], dim=(0, 2, 3), correction=0)
+    found = _moments(args[0])
+    variance, mean = (found if original is None else original).T
     scale = norm.weight / (norm.running_var + norm.eps).sqrt()
     norm.bias.add_((mean - norm.running_mean) * scale)
     norm.weight.copy_(scale * (variance + norm.eps).sqrt())
-    norm.running_mean.copy_(mean)
-    norm.running_var.copy_(variance)
+    norm.running_var.copy_(found[:, 0])
+    norm.running_mean.copy_(found[:, 1])
 
 
 def refit(model: nn.Module, original: nn.Module, lineage: dict[str, tuple[str, Tensor]], images: Tensor) -> None:
     """Refit `model` in place on a batch of training images. `lineage` says which channels each layer stands for."""
-    outputs: dict[str, Tensor] = {}
+    seen: dict[str, Tensor] = {}  # in the original, by channel: a dense layer's outputs, or a BatchNorm's input moments
+    missing: dict[Op, Tensor] = {}
 
-    def remember(name: str, layer: nn.Conv2d | nn.Linear, _: object, y: Tensor) -> None:
-        image, row, column = _positions(y.shape)
-        outputs[name] = (y[image, :, row, column] if y.ndim == 4 else y[image]) - (
-            0 if layer.bias is None else layer.bias
-        )
+    def remember(name: str, layer: nn.Module, args: tuple[Tensor], y: Tensor) -> None:
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            image, row, column = _positions(y.shape)
+            sampled = y[image, :, row, column] if y.ndim == 4 else y[image]
+            seen[name] = (sampled if layer.bias is None else sampled - layer.bias).T
+        else:
+            seen[name] = _moments(args[0])
 
     graph = trace(model, images[:1], training_outputs=True)
     with evaluating(original), evaluating(model), contextlib.ExitStack() as hooks:
         for name, _ in lineage.values():
             hooks.enter_context(original.get_submodule(name).register_forward_hook(partial(remember, name)))
         getattr(original, "training_outputs", original)(images)
+        wanted = {layer: seen[name][channels] for layer, (name, channels) in lineage.items()}
         for op in graph.ops:
             if not (op.module and graph.editable(op)):
                 continue
-            if op.layer in lineage and op.inputs[0].layer != op.layer:  # a layer that pads for itself is left alone
-                name, channels = lineage[op.layer]
-                hook = partial(_fit, op, graph.follower(op, "norm"), outputs[name][:, channels])
+            if op.kind == "norm":
+                if isinstance(op.module, nn.BatchNorm2d) and op.module.affine:
+                    hooks.enter_context(op.module.register_forward_pre_hook(partial(_recentre, wanted.get(op.layer))))
+            elif op.layer in wanted and op.inputs[0].layer != op.layer:  # a layer that pads for itself is left alone
+                hook = partial(_repair, graph, op, wanted[op.layer].T.contiguous(), missing)
                 hooks.enter_context(op.module.register_forward_pre_hook(hook))
-            elif isinstance(op.module, nn.BatchNorm2d) and op.module.affine:
-                hooks.enter_context(op.module.register_forward_pre_hook(_recentre))
         getattr(model, "training_outputs", model)(images)

@@ -26,11 +26,15 @@ REPORT = "report"
 def _schedule(runner: Runner) -> str:
     study, settings = runner.study, runner.runs[BASELINE][0].training.settings
     parts = [f"{settings['epochs']} epoch{'s' * (settings['epochs'] > 1)} each of the {study.recipe} recipe"]
+    if study.training:
+        parts[0] += f" ({', '.join(f'{key} {value}' for key, value in study.training.items())})"
     if original := runner.originals.get(ORIGINAL):
         start = "pretrained weights" if study.pretrained else "the given weights" if study.weights else "scratch"
         parts.append(f"after {len(original.training.history)} from {start} for the original")
     if any(runs[0].training.settings["teacher"] for runs in runner.runs.values()):
         parts.append("with distillation where weights are swapped")
+    epochs = {name: runs[0].training.settings["epochs"] for name, runs in runner.runs.items()}
+    parts += [f"but {count} for {name}" for name, count in epochs.items() if count != settings["epochs"]]
     return ", ".join(parts)
 
 

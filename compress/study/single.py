@@ -14,7 +14,7 @@ from compress.measure.latency import Bench, result_of, time_models
 from compress.store import results
 from compress.store.results import BASELINE, Result
 from compress.study.network import Network, name_classes
-from compress.study.stage import Stage, Trained
+from compress.study.stage import Stage, Trained, can_teach
 from compress.tasks.recipes import Recipe, recipe_for
 from compress.training import cluster
 
@@ -57,8 +57,7 @@ def teach(
 ) -> Trained:
     """Train what `prepare` makes of `parent`. `options` describe that change, and are empty if there is none."""
     name_classes(parent, corpus.dataset, retrain=True)
-    learns = options and tuition.distil and not options.get("from_scratch") and card_of(parent).trained == "all"
-    teacher = tuition.open_teacher(parent) or (parent if learns else None)
+    teacher = tuition.open_teacher(parent) or (parent if tuition.distil and can_teach(parent, options or {}) else None)
     stage = Stage(out.name, parent, prepare, tuition.recipe_for(corpus), tuition.seed, teacher, options or {})
     with cluster.joined():
         return stage.run(corpus, out)

@@ -37,6 +37,11 @@ class Trained:
     path: Path
 
 
+def can_teach(parent: nn.Module, options: dict[str, Any]) -> bool:
+    """Whether the model that these options make of `parent` has anything to learn from it."""
+    return bool(options) and not options.get("from_scratch") and card_of(parent).trained == "all"
+
+
 @dataclass(frozen=True)
 class Stage:
     title: str

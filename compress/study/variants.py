@@ -16,7 +16,7 @@ from compress.methods.plan import Plan, apply_plan
 from compress.store.results import BASELINE
 from compress.study.network import name_classes
 from compress.study.spec import ORIGINAL, Study, Variant, folder_name
-from compress.study.stage import Stage, Trained
+from compress.study.stage import Stage, Trained, can_teach
 
 
 def build(
@@ -96,12 +96,7 @@ class Runner:
                 recipe = self.study.recipe_for(variant, self.corpus.dataset.task)
                 prepare = partial(build, variant, corpus=self.corpus)
                 stage = Stage(variant.title, parent, prepare, recipe, seed, options=stage_options(variant))
-                if (
-                    self.study.distil
-                    and variant.methods
-                    and not variant.from_scratch
-                    and card_of(parent).trained == "all"
-                ):
+                if self.study.distil and variant.methods and can_teach(parent, stage.options):
                     stage = replace(stage, teacher=parent)
                 name = folder_name(variant.title)
                 if seed > self.study.seed:

@@ -15,6 +15,7 @@ from compress.graph.trace import trace
 from compress.graph.units import find_units
 
 FIRST_LAYERS = ("", ".main.conv", ".squeeze.conv")  # of a unit, or of the block in its place
+SPREAD_IMAGES = 4  # enough for the variance of a whole map, which is slow to work out
 
 
 class Features:
@@ -23,10 +24,12 @@ class Features:
         example = example_for(parent).to(next(parent.parameters()).device)
         units = [unit for unit in find_units(trace(parent, example)) if unit.role == "expand" and not unit.obstacle]
         self.channels = {unit.name: torch.arange(unit.widths[0], device=example.device) for unit in units}
+        self.moved: set[str] = set()
         units_of = {name + suffix: name for name in self.channels for suffix in FIRST_LAYERS}
         for edit in card_of(student).edits[len(card_of(parent).edits) :]:
             if isinstance(edit, Select) and edit.inputs and (name := units_of.get(edit.layer)):
                 self.channels[name] = self.channels[name][list(edit.inputs)]
+                self.moved.add(name)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -44,6 +47,8 @@ class Features:
         shares = []
         for name, channels in self.channels.items():
             own, wanted = self.seen[0].pop(name).float(), self.seen[1].pop(name).float()
-            wanted = wanted.permute(0, 2, 3, 1)[..., channels].permute(0, 3, 1, 2)  # it stays channels-last
-            shares.append(nn.functional.mse_loss(own, wanted) / (wanted.var() + 1e-6))
+            own, wanted = own.permute(0, 2, 3, 1), wanted.permute(0, 2, 3, 1)  # in the order of their memory
+            if name in self.moved:
+                wanted = wanted.gather(3, channels.expand_as(own))
+            shares.append(nn.functional.mse_loss(own, wanted) / (wanted[:SPREAD_IMAGES].var() + 1e-6))
         return sum(shares) / max(1, len(shares))

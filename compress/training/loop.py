@@ -4,7 +4,8 @@ import contextlib
 import copy
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 
 import numpy as np
 import torch
@@ -71,6 +72,14 @@ class Trainer:
         self.rate = recipe.learning_rate * (1 if card_of(model).trained == "none" else recipe.tuning_rate)
         self.rate *= recipe.features_rate if self.features else 1
         self.optimiser = build_optimiser(model, recipe)
+        self.fast = self._fast_layers()
+
+    def _fast_layers(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
+        if self.device.type != "cpu" or not find_spec("halide"):
+            return contextlib.nullcontext
+        from compress.training.fast.layers import FastLayers
+
+        return FastLayers(self.model, self.average, *([self.teacher] if self.teacher else [])).lent
 
     def _place(self, model: nn.Module) -> nn.Module:
         return model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -96,9 +105,10 @@ class Trainer:
         for step, indices in enumerate(progress(batches, title), start=epoch * len(batches)):
             for group in self.optimiser.param_groups:
                 group["lr"] = self.rate * rate_factor(self.recipe, step, len(batches))
-            loss = self._loss(indices, epoch, generator)
             self.optimiser.zero_grad()
-            loss.backward()
+            with self.fast():  # backwards too, where a model that checkpoints its activations runs again
+                loss = self._loss(indices, epoch, generator)
+                loss.backward()
             if self.recipe.clip:
                 nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.clip, foreach=True)
             self.optimiser.step()
@@ -111,7 +121,8 @@ class Trainer:
         """Each process predicts for its own share of the images."""
         self.average.eval()
         own = cluster.share(torch.arange(len(task)))
-        parts = [task.predict(lambda inputs: self.average(inputs.to(self.device)), own)] if len(own) else []
+        with self.fast():
+            parts = [task.predict(lambda inputs: self.average(inputs.to(self.device)), own)] if len(own) else []
         return task.headline(torch.cat([part for parts in cluster.gather(parts) for part in parts]))
 
     def fit(self, validation: Task | None = None, resume: Checkpoint | None = None, title: str = "Training") -> History:

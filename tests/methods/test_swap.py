@@ -15,7 +15,7 @@ from compress.methods.base import Options
 from compress.methods.plan import Plan, Step, apply_plan
 from compress.tasks.recipes import recipe_for
 from compress.training.optimiser import build_optimiser
-from tests.helpers import classifier, error, mixed
+from tests.helpers import Residual, classifier, error, mixed
 
 X = torch.randn(2, 3, 17, 20, generator=torch.Generator().manual_seed(0))
 
@@ -57,6 +57,24 @@ def test_refitting_brings_the_outputs_closer(method):
     model, images = lively(mixed(), X), torch.randn(64, *X.shape[1:])
     plain, fitted = (compress.swap(model, method, X, calibration=data) for data in (None, [images]))
     assert (fitted(X) - model(X)).norm() < 0.7 * (plain(X) - model(X)).norm()
+
+
+def test_a_residual_branch_makes_up_for_its_shortcut():
+    layers = ConvUnit(3, 16, 3, 2, act="relu"), Residual(16, 64), Residual(16, 256)
+    model, images = lively(classifier(*layers, width=16), X), torch.randn(128, *X.shape[1:])
+    small = compress.swap(model, "l1", X, layers="1.expand.conv", keep=0.25, calibration=[images])
+    unseen = torch.randn_like(images)
+    before, after = (small[:end](unseen) - model[:end](unseen) for end in (2, 3))
+    assert ((after - before) * before).sum() < -0.05 * before.square().sum()
+
+
+def test_stand_in_channels_keep_the_moments_of_those_they_replace():
+    model, images = lively(mixed(), X), torch.randn(64, *X.shape[1:])
+    small = compress.swap(model, "ghost-pe", X, layers="1.expand.conv", calibration=[images])
+    normal = [net[1].depthwise.norm(net[1].depthwise.conv(net[1].expand(net[0](images)))) for net in (model, small)]
+    for moment in (torch.mean, torch.std):
+        wanted, found = (moment(x, dim=(0, 2, 3)).sort().values for x in normal)
+        torch.testing.assert_close(found, wanted, rtol=0.02, atol=0.02)
 
 
 def test_a_plan_is_refitted_through_all_its_steps():

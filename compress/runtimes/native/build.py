@@ -2,8 +2,9 @@
 
 from compress.engines import Artefact, native_llvm
 from compress.engines.native import ENTRY, Bundle
+from compress.machine_code import runtime_object
 from compress.runtimes.base import Job
-from compress.runtimes.native import compiler, driver
+from compress.runtimes.native import driver
 from compress.runtimes.native.program import Program, Step, compile_program
 
 
@@ -12,7 +13,7 @@ def bundle(program: Program, extra: dict[str, list[Step]] | None = None) -> Bund
     entries = driver.entry_points(program, {ENTRY: program.steps, **(extra or {})})
     facts = {"output_shape": program.output_shape, "arena_bytes": program.arena_bytes, "precision": program.precision}
     return Bundle(
-        [entries, *program.objects.values()], compiler.runtime_object(program.target), bytes(program.weights), facts
+        [entries, *program.objects.values()], runtime_object(program.target.halide), bytes(program.weights), facts
     )
 
 

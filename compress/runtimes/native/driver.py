@@ -3,7 +3,7 @@
 from llvmlite import binding as llvm
 from llvmlite import ir
 
-from compress.runtimes.native.compiler import assemble
+from compress.machine_code import assemble
 from compress.runtimes.native.program import Program, Step
 
 BASES = ("input", "output", "weights", "arena")  # the driver's arguments

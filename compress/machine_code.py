@@ -1,0 +1,60 @@
+"""Object code for generated kernels, through a cache on disk. It needs Halide."""
+
+import contextlib
+import hashlib
+import re
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+import halide as hl
+import platformdirs
+from llvmlite import binding as llvm
+
+from compress.files import write_bytes
+
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+
+
+@cache
+def _generator_version(folder: Path) -> str:
+    sources = b"".join(path.read_bytes() for path in [Path(__file__), *sorted(folder.glob("*.py"))])
+    return hashlib.sha256(sources).hexdigest() + version("halide")
+
+
+def symbol_for(generator: str, *description: object) -> str:
+    """A name that changes with the description, and with any source beside the file `generator`."""
+    content = _generator_version(Path(generator).parent), description
+    return "compress_" + hashlib.sha256(repr(content).encode()).hexdigest()[:24]
+
+
+def cached(name: str, emit: Callable[[str], object]) -> bytes:
+    """An entry starts with the digest of the rest, and is made again if that does not match."""
+    path = platformdirs.user_cache_path("compress") / "kernels" / name
+    with contextlib.suppress(OSError):
+        entry = path.read_bytes()
+        if hashlib.sha256(name.encode() + entry[32:]).digest() == entry[:32]:
+            return entry[32:]
+    with tempfile.TemporaryDirectory() as folder:
+        emit(f"{folder}/code.o")
+        code = Path(folder, "code.o").read_bytes()
+    with contextlib.suppress(OSError):  # a read-only home costs time, and nothing else
+        write_bytes(path, hashlib.sha256(name.encode() + code).digest() + code)
+    return code
+
+
+def assemble(assembly: str, cpu: str = "") -> bytes:
+    """LLVM's assembly as object code. `cpu` replaces any that the functions name."""
+    module = llvm.parse_assembly(
+        re.sub(r'"(target-cpu|tune-cpu|target-features)"="[^"]*"', "", assembly) if cpu else assembly
+    )
+    options = {"opt": 3 if cpu else 0, "reloc": "pic", "codemodel": "small"}
+    return llvm.Target.from_triple(module.triple).create_target_machine(cpu, **options).emit_object(module)
+
+
+def runtime_object(target: str) -> bytes:
+    """Halide's allocator and thread pool."""
+    return cached(symbol_for(__file__, target), lambda path: hl.compile_standalone_runtime(path, hl.Target(target)))
