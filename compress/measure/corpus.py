@@ -13,6 +13,7 @@ from compress.card import card_of, preprocess_of
 from compress.console import say
 from compress.data import open_dataset
 from compress.data.pixels import Pixels
+from compress.graph.layout import layout_for
 from compress.tasks import task_for
 from compress.tasks.base import Scores, Task
 
@@ -50,7 +51,8 @@ class Corpus:
         count = min(most, max(16, CALIBRATION_PIXELS // math.prod(preprocess.size)))
         chosen = np.random.default_rng(0).permutation(len(samples))[:count]
         pixels = Pixels.decode([samples[index].image for index in chosen], preprocess)
-        return pixels.inputs(torch.arange(len(pixels)))
+        images = pixels.inputs(torch.arange(len(pixels)))
+        return images.contiguous(memory_format=layout_for(model, images[:2]))
 
     def quantisation_images(self, model: nn.Module) -> Tensor:
         """Ranges settle on fewer images than a regression needs."""

@@ -66,10 +66,10 @@ def compile(
     The default runtime is native where Halide is installed, and otherwise ONNX Runtime. int8 needs `calibration`:
     batches of preprocessed training images.
     """
-    runtime = runtime or default_runtime()
+    runtime, shape = runtime or default_runtime(), tuple(example.shape)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         job = Job(model, example, Path(folder), threads, stack_batches(calibration, example))
         if runtime == "torch":  # a module of the user's own has no folder to be rebuilt from
             eager.check_precision(precision)
-            return Compiled(runtime, tuple(example.shape), eager.engine(job.model, threads))
-        return Compiled(runtime, tuple(example.shape), build(job, runtime, precision).load())
+            return Compiled(runtime, shape, eager.engine(job.model, shape, threads))
+        return Compiled(runtime, shape, build(job, runtime, precision).load())

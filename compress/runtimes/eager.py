@@ -5,19 +5,20 @@ import torch
 from torch import nn
 
 from compress.engines import Artefact, Engine
+from compress.graph.layout import lay_out
 from compress.runtimes.base import Job, Unsupported
 from compress.store import folder
 
 
-def engine(model: nn.Module, threads: int) -> Engine:
-    model = model.to(memory_format=torch.channels_last)
+def engine(model: nn.Module, shape: tuple[int, ...], threads: int) -> Engine:
+    layout = lay_out(model, torch.zeros(shape))
 
     @torch.inference_mode()
     def run(images: np.ndarray) -> np.ndarray:
         before = torch.get_num_threads()
         torch.set_num_threads(threads)
         try:
-            return model(torch.from_numpy(images).clone(memory_format=torch.channels_last)).contiguous().numpy()
+            return model(torch.from_numpy(images).clone(memory_format=layout)).contiguous().numpy()
         finally:
             torch.set_num_threads(before)
 
@@ -37,4 +38,4 @@ def build(job: Job, precision: str) -> Artefact:
 
 def load(artefact: Artefact) -> Engine:
     """`build` has just written the folder, from a model whose code the user has already chosen to run."""
-    return engine(folder.load(artefact.path, trust_code=True), artefact.threads)
+    return engine(folder.load(artefact.path, trust_code=True), artefact.shape, artefact.threads)

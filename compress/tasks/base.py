@@ -11,6 +11,7 @@ from compress.card import Preprocess
 from compress.console import progress
 from compress.data.dataset import Sample
 from compress.data.pixels import Pixels
+from compress.graph.layout import layout_for
 from compress.tasks.recipes import Recipe
 
 Forward = Callable[[Tensor], Any]
@@ -72,5 +73,9 @@ class Task(ABC):
         height, width = self.pixels.preprocess.size
         indices = torch.arange(len(self)) if indices is None else indices
         batches = progress(indices.split(min(256, max(1, BATCH_PIXELS // (height * width)))), "Scoring")
-        outputs = (torch.as_tensor(forward(self.pixels.inputs(batch))) for batch in batches)
+        layout = torch.channels_last
+        if isinstance(forward, nn.Module):
+            layout = layout_for(forward, self.pixels.inputs(indices[:2]))
+        inputs = (self.pixels.inputs(batch).contiguous(memory_format=layout) for batch in batches)
+        outputs = (torch.as_tensor(forward(images)) for images in inputs)
         return torch.cat([self.interpret(output.float().cpu()) for output in outputs])

@@ -69,7 +69,10 @@ def decode(maps: Tensor, limit: int = MAX_DETECTIONS) -> Tensor:
     """
     maps = torch.as_tensor(maps)
     logits, (height, width) = maps[:, :-4], maps.shape[2:]
-    peaks = torch.where(logits == F.max_pool2d(logits, 3, 1, 1), logits, -torch.inf).flatten(1)
+    around = F.pad(logits, (1, 1, 1, 1), value=-torch.inf)  # max_pool2d is several times slower: it finds indices too
+    around = around[..., :-2].maximum(around[..., 1:-1]).maximum(around[..., 2:])
+    around = around[:, :, :-2].maximum(around[:, :, 1:-1]).maximum(around[:, :, 2:])
+    peaks = torch.where(logits == around, logits, -torch.inf).flatten(1)
     best = peaks.topk(min(limit, peaks.shape[1]))
     label, y, x = best.indices // (height * width), best.indices // width % height, best.indices % width
     corners = boxes_at(maps, torch.arange(len(maps))[:, None], torch.stack([x, y], dim=-1)) * STRIDE

@@ -4,8 +4,7 @@ import contextlib
 import copy
 import math
 import time
-from collections.abc import Callable, Iterator
-from importlib.util import find_spec
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -20,6 +19,7 @@ from compress.training import cluster
 from compress.training.checkpoint import Checkpoint, History
 from compress.training.features import Features
 from compress.training.optimiser import build_optimiser, rate_factor
+from compress.training.placed import Placed
 
 
 def _batches(count: int, size: int, generator: torch.Generator) -> list[Tensor]:
@@ -64,35 +64,23 @@ class Trainer:
         heir: bool = False,  # whether the model has inherited the teacher's weights
     ) -> None:
         self.device = cluster.device()
-        self.model, self.task, self.recipe, self.seed = self._place(model), task, recipe, seed
-        self.teacher = teacher and self._place(copy.deepcopy(teacher)).eval()
-        self.features = Features(model, self.teacher) if heir and self.teacher and recipe.features else None
+        self.model, self.task, self.recipe, self.seed = model, task, recipe, seed
+        self.student = Placed(model, self.device)
+        self.teacher = teacher and Placed(copy.deepcopy(teacher).eval(), self.device)
+        self.features = Features(model, self.teacher.model) if heir and self.teacher and recipe.features else None
         self.objective = cluster.synchronised(_Objective(model, task, recipe, self.features))
-        self.average = copy.deepcopy(model) if recipe.average else model
+        self.average = Placed(copy.deepcopy(model), self.device) if recipe.average else self.student
         self.rate = recipe.learning_rate * (1 if card_of(model).trained == "none" else recipe.tuning_rate)
         self.rate *= recipe.features_rate if self.features else 1
         self.optimiser = build_optimiser(model, recipe)
-        self.fast = self._fast_layers()
-
-    def _fast_layers(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
-        if self.device.type != "cpu" or not find_spec("halide"):
-            return contextlib.nullcontext
-        from compress.training.fast.layers import FastLayers
-
-        return FastLayers(self.model, self.average, *([self.teacher] if self.teacher else [])).lent
-
-    def _place(self, model: nn.Module) -> nn.Module:
-        return model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def _loss(self, indices: Tensor, epoch: int, generator: torch.Generator) -> Tensor:
         inputs, targets = self.task.batch(indices, self.recipe, epoch, generator, self.device)
-        inputs = inputs.contiguous(memory_format=torch.channels_last)
         mixed = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         watching = self.features.watching() if self.features else contextlib.nullcontext()
         with watching, torch.autocast(self.device.type, torch.bfloat16, enabled=mixed):
-            with torch.no_grad():
-                taught = self.teacher(inputs) if self.teacher else None
-            return self.objective(inputs, targets, taught)
+            taught = self.teacher.infer(inputs) if self.teacher else None
+            return self.objective(self.student.arrange(inputs), targets, taught)
 
     def steps(self, epoch: int, title: str = "Training") -> Iterator[Tensor]:
         """Run one epoch, yielding the loss of each step."""
@@ -100,13 +88,13 @@ class Trainer:
         batches = _batches(len(self.task), self.recipe.batch_size, order)
         generator = torch.Generator().manual_seed(_seed(self.seed, epoch, cluster.rank(), 1))
         torch.manual_seed(_seed(self.seed, epoch, cluster.rank(), 2))  # for dropout
-        averaged, current = _floats(self.average), _floats(self.model)
+        averaged, current = _floats(self.average.model), _floats(self.model)
         self.model.train()
         for step, indices in enumerate(progress(batches, title), start=epoch * len(batches)):
             for group in self.optimiser.param_groups:
                 group["lr"] = self.rate * rate_factor(self.recipe, step, len(batches))
             self.optimiser.zero_grad()
-            with self.fast():  # backwards too, where a model that checkpoints its activations runs again
+            with self.student.fast():  # backwards too, where a model that checkpoints its activations runs again
                 loss = self._loss(indices, epoch, generator)
                 loss.backward()
             if self.recipe.clip:
@@ -119,15 +107,14 @@ class Trainer:
 
     def validate(self, task: Task) -> float:
         """Each process predicts for its own share of the images."""
-        self.average.eval()
+        self.average.model.eval()
         own = cluster.share(torch.arange(len(task)))
-        with self.fast():
-            parts = [task.predict(lambda inputs: self.average(inputs.to(self.device)), own)] if len(own) else []
+        parts = [task.predict(self.average.infer, own)] if len(own) else []
         return task.headline(torch.cat([part for parts in cluster.gather(parts) for part in parts]))
 
     def fit(self, validation: Task | None = None, resume: Checkpoint | None = None, title: str = "Training") -> History:
         """Train to the recipe's last epoch, saving to and continuing from `resume`. The model ends on the CPU."""
-        state = nn.ModuleList([self.model, self.average] if self.recipe.average else [self.model])
+        state = nn.ModuleList([self.model, self.average.model] if self.recipe.average else [self.model])
         history = resume.restore(state, self.optimiser) if resume else []
         if history:
             say(f"{title}: continuing after epoch {len(history)}")
@@ -145,7 +132,7 @@ class Trainer:
                 resume.write(state, self.optimiser, history)
             scored = f", val {validation.metric} {history[-1]['val']:.1f}" if validation else ""
             say(f"{label}: loss {loss:.3f}{scored} ({time.perf_counter() - start:.0f} s)")
-        self.model.load_state_dict(self.average.state_dict())
+        self.model.load_state_dict(self.average.model.state_dict())
         self.model.zero_grad()
         self.model.to("cpu", memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
         update_card(self.model, trained="all", class_names=tuple(self.task.classes))

@@ -75,6 +75,27 @@ def test_a_student_follows_its_teacher_against_the_labels():
     assert student.task.predict(student.model)[:, 0, 1].eq(1).all()
 
 
+def test_a_model_that_cannot_be_channels_last_is_trained_swapped_and_run(cli):
+    name, data = TINY.replace(":tiny", ":Viewing"), ["--data", colours(), "--epochs", 3, "--batch-size", 16]
+    cli("train", name, "--size", 16, *data, "--out", "parent")
+    cli(
+        "swap",
+        "--model",
+        "parent",
+        "--trust-code",
+        "--method",
+        "ghost-pe",
+        *data,
+        "--runtime",
+        "torch",
+        "--seconds",
+        0.1,
+    )
+    model, x = compress.load("parent", trust_code=True), torch.randn(2, 3, 16, 16)
+    assert len(trainer(teacher=model, epochs=1).fit()) == 1
+    torch.testing.assert_close(torch.as_tensor(compress.compile(model, x, "torch")(x.numpy())), model(x))
+
+
 def test_two_torchrun_processes_agree_and_write_once():
     script = """
 import json, os, pathlib

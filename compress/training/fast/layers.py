@@ -123,8 +123,8 @@ def _either(module: nn.Module, forward: Forward, *args: Any, **kwargs: Any) -> A
 class FastLayers:
     """For models on the CPU. They compute the same, up to rounding, and are not changed outside `lent`."""
 
-    def __init__(self, *models: nn.Module) -> None:
-        modules = (module for model in models for module in model.modules() if "forward" not in vars(module))
+    def __init__(self, model: nn.Module) -> None:
+        modules = (module for module in model.modules() if "forward" not in vars(module))
         self.forwards = {
             module: partial(_either, module, forward) for module in modules if (forward := _faster(module))
         }
