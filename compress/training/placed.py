@@ -1,6 +1,7 @@
 """How a model runs while it trains: its device, the order of its maps in memory, and on a CPU its faster layers."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from importlib.util import find_spec
 
@@ -16,7 +17,7 @@ class Placed:
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.model, self.device, self.layers = model.to(device), device, None
-        if device.type == "cpu" and find_spec("halide"):
+        if device.type == "cpu" and sys.platform == "linux" and find_spec("halide"):
             from compress.training.fast.layers import FastLayers
 
             self.layers = FastLayers(model)

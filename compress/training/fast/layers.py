@@ -1,7 +1,6 @@
 """Which modules have a faster equal, and lending it to them for the length of a call."""
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
@@ -18,7 +17,8 @@ from compress.training.fast.linking import pixels
 from compress.training.fast.norm import Norm, Parts, moments
 
 Forward = Callable[[Tensor], Tensor]
-CLAMPS: dict[type, tuple[float, float]] = {nn.Identity: (-math.inf, math.inf), nn.ReLU: (0, math.inf), nn.ReLU6: (0, 6)}
+MOST = torch.finfo(torch.float32).max  # not infinity, which Halide assumes away
+CLAMPS: dict[type, tuple[float, float]] = {nn.Identity: (-MOST, MOST), nn.ReLU: (0, MOST), nn.ReLU6: (0, 6)}
 
 
 @cache
