@@ -146,4 +146,5 @@ def test_features_are_compared_channel_for_channel(method, options):
 
     matched = missed()
     features.channels = {name: channels.roll(1) for name, channels in features.channels.items()}
+    features.moved = set(features.channels)
     assert 0 < matched < 0.3 * missed()
