@@ -18,6 +18,6 @@ def layout_for(model: nn.Module, example: Tensor) -> torch.memory_format:
 
 def lay_out(model: nn.Module, example: Tensor) -> torch.memory_format:
     """Put the weights in the faster layout that works, and return it."""
-    layout = layout_for(model.to(memory_format=torch.channels_last), example)  # type: ignore[call-overload]
-    model.to(memory_format=layout)  # type: ignore[call-overload]
+    layout = layout_for(model.to(memory_format=torch.channels_last), example)
+    model.to(memory_format=layout)
     return layout
