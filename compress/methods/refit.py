@@ -76,7 +76,9 @@ def _repair(graph: Graph, op: Op, target: Tensor, missing: dict[Op, Tensor], lay
             silent = scale.abs() < 0.01 * scale.abs().median()  # it would take huge weights to be heard
             target = target + torch.where(silent | (scale == 0), 0, missing.pop(shortcut) / scale)
     left = _fit(op, norm, target, layer, args[0]) * scale
-    missing[last] = missing[total or last] = left
+    for result in (last, total):
+        if result and any(user.kind == "add" for user in result.users):  # nothing else will ask for it
+            missing[result] = left
 
 
 def _moments(x: Tensor) -> Tensor:
@@ -119,6 +121,7 @@ def refit(model: nn.Module, original: nn.Module, lineage: dict[str, tuple[str, T
             hooks.enter_context(original.get_submodule(name).register_forward_hook(partial(remember, name)))
         getattr(original, "training_outputs", original)(images)
         wanted = {layer: seen[name][channels] for layer, (name, channels) in lineage.items()}
+        seen.clear()
         for op in graph.ops:
             if not (op.module and graph.editable(op)):
                 continue
@@ -126,6 +129,6 @@ def refit(model: nn.Module, original: nn.Module, lineage: dict[str, tuple[str, T
                 if isinstance(op.module, nn.BatchNorm2d) and op.module.affine:
                     hooks.enter_context(op.module.register_forward_pre_hook(partial(_recentre, wanted.get(op.layer))))
             elif op.layer in wanted and op.inputs[0].layer != op.layer:  # a layer that pads for itself is left alone
-                hook = partial(_repair, graph, op, wanted[op.layer].T.contiguous(), missing)
+                hook = partial(_repair, graph, op, wanted.pop(op.layer).T.contiguous(), missing)
                 hooks.enter_context(op.module.register_forward_pre_hook(hook))
         getattr(model, "training_outputs", model)(images)

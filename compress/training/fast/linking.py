@@ -92,7 +92,7 @@ def kernel(define: Callable[..., Definition]) -> Callable[..., Callable[..., Non
     @cache
     @wraps(define)
     def load(*settings: object) -> Callable[..., None]:
-        name = symbol_for(__file__, define.__name__, settings, TARGET.to_string())
+        name = symbol_for(__file__, define.__module__, define.__name__, settings, TARGET.to_string())
 
         def emit(path: str) -> None:
             arguments, outputs = define(*settings)
