@@ -1,10 +1,12 @@
 """What the product knows about a model besides its weights. A model folder stores it as model.json."""
 
 import re
+from collections import Counter
+from collections.abc import Callable
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, field_validator, model_validator
 
 from compress.errors import UserError
 
@@ -13,7 +15,10 @@ if TYPE_CHECKING:
 
 Size = tuple[int, int]  # height, width
 TaskName = Literal["classify", "detect"]
+Migration = Callable[[dict[str, Any]], dict[str, Any]]  # a file's parsed content, from one format version to the next
 MAX_SIZE = 4096
+MAX_CHANNELS = 1024  # of the input
+MAX_CLASSES = 200_000
 _ATTRIBUTE = "compress_card"
 
 
@@ -21,24 +26,42 @@ class Record(BaseModel):
     """An immutable value that is validated when it is made and rejects keys that it does not know."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
+    migrations: ClassVar[tuple[Migration, ...]] = ()  # of a record that is a whole file: see store/versioned.py
+
+
+Side = Annotated[int, Field(ge=1, le=MAX_SIZE)]
+Mean = Annotated[FiniteFloat, Field(ge=-1e9, le=1e9)]
+Deviation = Annotated[FiniteFloat, Field(ge=1e-9, le=1e9)]
 
 
 class Preprocess(Record):
-    """How an RGB image becomes the network's input: fitted to `size`, divided by 255, then normalised."""
+    """How an image becomes the network's input: fitted to `size`, divided by 255, then normalised."""
 
-    size: Size
-    fit: Literal["crop", "letterbox"] = "crop"
-    crop: float = 1.0  # the share of each side of the resized image that the centre crop keeps
-    interpolation: str = "bilinear"
-    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
-    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    size: tuple[Side, Side]
+    fit: Literal["crop", "letterbox", "squash", "border"] = "crop"  # the last two are timm's crop modes
+    crop: float = Field(default=1.0, ge=0.25, le=2)  # the share of each side of the resized image that is kept
+    interpolation: Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"] = "bilinear"
+    mean: tuple[Mean, ...] = Field(default=(0.485, 0.456, 0.406), min_length=1, max_length=MAX_CHANNELS)
+    std: tuple[Deviation, ...] = (0.229, 0.224, 0.225)
+    stretch: Literal["min-max", "robust"] = "robust"  # how images of more than 8 bits are brought to 0..255
+    resize: Literal["fit", "zoo"] = "zoo"  # "zoo" resizes and then crops, as the zoos do; "fit" does both in one step
+
+    @model_validator(mode="after")
+    def _one_value_for_each_channel(self) -> Self:
+        if len(self.mean) != len(self.std):
+            raise ValueError(f"mean has {len(self.mean)} values and std has {len(self.std)}")
+        return self
+
+    @property
+    def channels(self) -> int:
+        return len(self.mean)
 
 
 class Source(Record):
     """The arguments that rebuild the unedited network."""
 
     name: str
-    classes: int | None = None
+    classes: int | None = Field(default=None, ge=1, le=MAX_CLASSES)
     form: str | None = None
     pretrained: bool = False  # not needed to rebuild it, but it says what unnamed classes are
 
@@ -58,14 +81,23 @@ class Select(Record):
 
     edit: Literal["select"] = "select"
     layer: str
-    inputs: tuple[int, ...] | None = None
-    outputs: tuple[int, ...] | None = None
+    inputs: tuple[NonNegativeInt, ...] | None = None
+    outputs: tuple[NonNegativeInt, ...] | None = None
 
 
 Edit = Annotated[Replace | Select, Field(discriminator="edit")]
 
 
+def _record_first_preprocessing(card: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 had one way to stretch and one to resize, and so named neither."""
+    if not isinstance(card.get("preprocess"), dict):
+        return card
+    return card | {"preprocess": {"stretch": "min-max", "resize": "fit"} | card["preprocess"]}
+
+
 class Card(Record):
+    migrations = (_record_first_preprocessing,)
+
     source: Source | None = None  # None for a module that create() did not make
     task: TaskName = "classify"
     class_names: tuple[str, ...] | None = None
@@ -73,6 +105,15 @@ class Card(Record):
     trained: Literal["none", "backbone", "all"] = "none"  # "backbone": all but the output layer
     methods: tuple[str, ...] = ()
     edits: tuple[Edit, ...] = ()
+
+    @field_validator("class_names")
+    @classmethod
+    def _named_once(cls, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if names is not None and not (names and all(name.strip() for name in names)):
+            raise ValueError("every class needs a name")
+        if repeated := [name for name, count in Counter(names).items() if count > 1]:
+            raise ValueError(f"two classes are named {repeated[0]!r}")
+        return names
 
     @property
     def title(self) -> str:
@@ -102,7 +143,8 @@ def example_for(model: object, batch: int = 1) -> "Tensor":
     """Inputs of the model's size. They are always the same, and leave PyTorch's own random numbers alone."""
     import torch
 
-    return torch.randn(batch, 3, *preprocess_of(model).size, generator=torch.Generator().manual_seed(0))
+    preprocess = preprocess_of(model)
+    return torch.randn(batch, preprocess.channels, *preprocess.size, generator=torch.Generator().manual_seed(0))
 
 
 def parse_size(size: int | str | Size) -> Size:

@@ -1,15 +1,23 @@
-"""JSON files that say what they are, and in which version of their format."""
+"""JSON files that say what they are, and in which version of their format.
+
+Each kind of file has its own version, which is one more than the number of its schema's `migrations`. To change a
+format, append a function there that turns the parsed content of the last version into that of the new one.
+"""
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from pydantic import BaseModel
-
+from compress.card import Record
 from compress.errors import UserError
-from compress.files import M, parse, validate, write_text
+from compress.files import parse, validate, write_text
 
+R = TypeVar("R", bound=Record)
 VERSION = 1
+
+
+def version_of(schema: type[Record]) -> int:
+    return len(schema.migrations) + 1
 
 
 def _lines(value: Any) -> str:
@@ -18,23 +26,37 @@ def _lines(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
-def write(path: Path, kind: str, content: BaseModel) -> None:
+def write(path: Path, kind: str, content: Record) -> None:
     """A line for each top-level key or record: short enough to read, without one for each of thousands of numbers."""
-    fields = {"format": kind, "version": VERSION, **content.model_dump(mode="json")}
+    fields = {"format": kind, "version": version_of(type(content)), **content.model_dump(mode="json")}
     write_text(path, "{\n" + ",\n".join(f' "{key}": {_lines(value)}' for key, value in fields.items()) + "\n}\n")
 
 
-def check_version(content: dict[str, Any], path: Path) -> None:
-    if content.get("version") != VERSION:
+def check_version(content: dict[str, Any], path: Path, newest: int = VERSION) -> None:
+    version = content.get("version")
+    if type(version) is not int or version < 1:
+        raise UserError(f"{path} states no valid format version.")
+    if version > newest:
         raise UserError(
-            f"{path} has format version {content.get('version')}, and this release reads version {VERSION}. "
+            f"{path} has format version {version}, and this release reads up to version {newest}. "
             "Upgrade pointwise-compress."
         )
 
 
-def read(path: Path, kind: str, schema: type[M]) -> M:
+def upgrade(content: dict[str, Any], path: Path, schema: type[R]) -> R:
+    """The record in parsed content of any version."""
+    check_version(content, path, version_of(schema))
+    fields = {key: value for key, value in content.items() if key not in ("format", "version")}
+    try:
+        for migrate in schema.migrations[content["version"] - 1 :]:
+            fields = migrate(fields)
+    except (AttributeError, LookupError, TypeError) as error:  # migrations see content that is not yet validated
+        raise UserError(f"{path} is not laid out as version {content['version']} of its format.") from error
+    return validate(schema, fields, path)
+
+
+def read(path: Path, kind: str, schema: type[R]) -> R:
     content = parse(path, json.loads)
     if not isinstance(content, dict) or content.get("format") != kind:
         raise UserError(f"{path} is not a {kind} file.")
-    check_version(content, path)
-    return validate(schema, {key: value for key, value in content.items() if key not in ("format", "version")}, path)
+    return upgrade(content, path, schema)

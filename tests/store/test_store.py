@@ -74,7 +74,7 @@ def test_two_runs_cannot_claim_one_folder():
     ("damage", "message"),
     [
         (lambda text: text[:300], "cut short"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2"),
+        (lambda text: text.replace('"version": ', '"version": 99'), "version 99"),
         (lambda text: text.replace('"model":"ghost-pe"', '"model":"other"'), "name exactly one"),
     ],
 )
