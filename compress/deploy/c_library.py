@@ -44,7 +44,7 @@ def write_library(job: Job, precision: str, folder: Path) -> None:
     )
     facts = {
         "program": program,
-        "outputs": math.prod(program.output_shape),
+        "outputs": sum(map(math.prod, job.output_shapes)),
         "preprocess": preprocess_of(job.model),
         "detector": card_of(job.model).task == "detect",
         "classes": list(map(_literal, class_names(job.model))),

@@ -9,6 +9,7 @@ from compress import runtimes
 from compress.card import card_of
 from compress.errors import UserError, check_choice
 from compress.files import check_free, staged
+from compress.outputs import names
 from compress.runtimes.base import Job
 from compress.runtimes.onnx_export import METADATA, export_onnx
 
@@ -16,7 +17,7 @@ from compress.runtimes.onnx_export import METADATA, export_onnx
 def _onnx(job: Job, precision: str, out: Path) -> None:
     with staged(out) as scratch:
         if precision == "fp32":
-            export_onnx(job.model, job.example, scratch, any_batch=True)
+            export_onnx(job.model, job.example, names(job.outputs), scratch, any_batch=True)
         else:
             shutil.copyfile(runtimes.build(job, "onnxruntime", precision).path, scratch)
 

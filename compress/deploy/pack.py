@@ -64,7 +64,11 @@ def write_pack(
     if "torch" in bench.runtimes:
         raise UserError("A pack is for machines without PyTorch. Drop --runtime torch.")
     entries, protocol = describe(models, corpus)
-    result = {"format": results.KIND, "version": versioned.VERSION, "protocol": protocol and protocol.model_dump()}
+    result = {
+        "format": results.KIND,
+        "version": versioned.version_of(results.Result),
+        "protocol": protocol and protocol.model_dump(),
+    }
     result["models"] = [entry.model_dump() for entry in entries]
     slots, package = [], Path(__file__).parents[1]
     with staged(out) as scratch, zipfile.ZipFile(scratch, "w") as pack, tempfile.TemporaryDirectory() as folder:

@@ -11,7 +11,9 @@ import numpy as np
 
 
 class Engine(NamedTuple):
-    run: Callable[[np.ndarray], np.ndarray]  # takes contiguous float32 of the artefact's shape, and checks nothing
+    """`run` takes contiguous float32 of the artefact's shape, checks nothing, and returns each output in order."""
+
+    run: Callable[[np.ndarray], list[np.ndarray]]
     precision: str  # read back from what was loaded
 
 

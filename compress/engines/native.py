@@ -1,9 +1,11 @@
 """The native runtime's compiled models: object code and weights in an .npz, and the calls into that code."""
 
 import ctypes
+import itertools
 import json
+import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,11 +21,16 @@ def aligned(size: int) -> np.ndarray:
     return memory[-memory.ctypes.data % ALIGNMENT :][:size]
 
 
+def output_bounds(shapes: Iterable[Sequence[int]]) -> list[int]:
+    """An image's outputs lie one after another in one buffer of floats. Where each starts, and where the last ends."""
+    return [0, *itertools.accumulate(map(math.prod, shapes))]
+
+
 class Bundle(NamedTuple):
     objects: list[bytes]  # the driver and the kernels
     runtime: bytes  # Halide's allocator and thread pool
     weights: bytes
-    facts: dict[str, Any]  # output_shape, arena_bytes and precision
+    facts: dict[str, Any]  # output_shapes (of one image), arena_bytes and precision
 
     def write(self, path: Path) -> None:
         parts = [json.dumps(self.facts).encode(), self.weights, self.runtime, *self.objects]
@@ -44,6 +51,12 @@ class Executable:
         self.weights = aligned(len(bundle.weights))
         self.weights[:] = np.frombuffer(bundle.weights, np.uint8)
         self._local = threading.local()
+        shapes = self.facts["output_shapes"]
+        bounds = output_bounds(shapes)
+        self.output_size = bounds[-1]
+        self._outputs = [
+            (slice(*span), tuple(shape)) for span, shape in zip(itertools.pairwise(bounds), shapes, strict=True)
+        ]
 
     def memory(self) -> tuple[int, int]:
         """The addresses of the weights and of this thread's arena."""
@@ -52,10 +65,10 @@ class Executable:
             self._local.addresses = self.weights.ctypes.data, self._local.arena.ctypes.data
         return self._local.addresses
 
-    def __call__(self, images: np.ndarray) -> np.ndarray:
+    def __call__(self, images: np.ndarray) -> list[np.ndarray]:
         count = len(images)
-        results = np.empty((count, *self.facts["output_shape"]), np.float32)
+        results = np.empty((count, self.output_size), np.float32)
         source, sink, memory = images.ctypes.data, results.ctypes.data, self.memory()
         for image in range(count):
             self.entry(source + image * (images.nbytes // count), sink + image * (results.nbytes // count), *memory)
-        return results
+        return [results[:, span].reshape(count, *shape) for span, shape in self._outputs]

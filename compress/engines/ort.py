@@ -18,4 +18,4 @@ def load(artefact: Artefact) -> Engine:
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = ort.InferenceSession(artefact.path, options, ["CPUExecutionProvider"])
     name, quantised = session.get_inputs()[0].name, session.get_modelmeta().producer_name == "onnx.quantize"
-    return Engine(lambda images: session.run(None, {name: images})[0], "int8" if quantised else "fp32")
+    return Engine(lambda images: session.run(None, {name: images}), "int8" if quantised else "fp32")

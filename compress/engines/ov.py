@@ -23,10 +23,10 @@ def load(artefact: Artefact) -> Engine:
     }
     model, local = ov.Core().compile_model(artefact.path, "CPU", settings), threading.local()
 
-    def run(images: np.ndarray) -> np.ndarray:
+    def run(images: np.ndarray) -> list[np.ndarray]:
         if not hasattr(local, "request"):
             local.request = model.create_infer_request()
-        return local.request.infer(images, share_inputs=True)[0]
+        return list(local.request.infer(images, share_inputs=True).to_tuple())
 
     used = {op.get_rt_info()["runtimePrecision"].astype(str) for op in model.get_runtime_model().get_ops()}
     names = {"u8": "int8", "i8": "int8", "bf16": "bf16", "f16": "fp16"}

@@ -61,7 +61,7 @@ def compile(
     threads: int = 1,
     calibration: Iterable[Any] | None = None,
 ) -> Compiled:
-    """A function from NCHW float32 images of `example`'s size to the model's output, as NumPy arrays.
+    """A function from NCHW float32 images of `example`'s size to the model's own outputs, as NumPy arrays.
 
     The default runtime is native where Halide is installed, and otherwise ONNX Runtime. int8 needs `calibration`:
     batches of preprocessed training images.
@@ -71,5 +71,5 @@ def compile(
         job = Job(model, example, Path(folder), threads, stack_batches(calibration, example))
         if runtime == "torch":  # a module of the user's own has no folder to be rebuilt from
             eager.check_precision(precision)
-            return Compiled(runtime, shape, eager.engine(job.model, shape, threads))
-        return Compiled(runtime, shape, build(job, runtime, precision).load())
+            return Compiled(runtime, shape, eager.engine(job.model, shape, threads), job.outputs)
+        return Compiled(runtime, shape, build(job, runtime, precision).load(), job.outputs)

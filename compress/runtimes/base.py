@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from compress.engines import Artefact, Engine
 from compress.errors import UserError
 from compress.graph.trace import check_runs
+from compress.outputs import leaves, map_leaves, names, rebuild
 from compress.runtimes.onnx_export import export_onnx
 
 TINY = 1e-20  # a weight this small changes no output, but its products can be denormal, which CPUs are slow on
@@ -32,7 +33,7 @@ class Job:
     threads: int = 1
     calibration: Tensor | None = None  # preprocessed training images, for int8
     target: str = "host"  # the CPU that native code is for
-    output_shape: tuple[int, ...] = field(init=False)
+    outputs: Any = field(init=False)  # what the model returns for `example`, as arrays
 
     @torch.no_grad()
     def __post_init__(self) -> None:
@@ -43,16 +44,28 @@ class Job:
         for value in self.model.state_dict().values():
             if value.is_floating_point():
                 value.masked_fill_(value.abs() < TINY, 0)
-        output = check_runs(self.model, self.example.clone())
-        if not isinstance(output, Tensor) or self.example.ndim != 4:
-            raise UserError("A runtime needs a model that takes one N×C×H×W tensor and returns one tensor.")
-        self.output_shape = tuple(output.shape[1:])
+        self.outputs = map_leaves(lambda leaf: leaf.detach().numpy(), check_runs(self.model, self.example.clone()))
+        if self.example.ndim != 4 or not leaves(self.outputs):
+            raise UserError(
+                "A runtime needs a model that takes one N×C×H×W tensor, and returns a tensor or a tuple, list or dict "
+                "of tensors."
+            )
         self.folder.mkdir(parents=True, exist_ok=True)
+
+    @property
+    def output_shapes(self) -> list[tuple[int, ...]]:
+        """Of each output for one image, in order. An output that has no batch axis keeps its whole shape."""
+        batch = (len(self.example),)
+        return [leaf.shape[1:] if leaf.shape[:1] == batch else leaf.shape for leaf in leaves(self.outputs)]
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return self.output_shapes[0]
 
     @cached_property
     def onnx(self) -> Path:
         """The fp32 model with fixed shapes, which runtimes optimise best."""
-        export_onnx(self.model, self.example, self.folder / "fp32.onnx", any_batch=False)
+        export_onnx(self.model, self.example, names(self.outputs), self.folder / "fp32.onnx", any_batch=False)
         return self.folder / "fp32.onnx"
 
     def calibration_batches(self) -> list[np.ndarray]:
@@ -66,17 +79,18 @@ class Job:
 
 @dataclass(frozen=True)
 class Compiled:
-    """Call it with any number of NCHW images of the compiled size. It returns a NumPy array."""
+    """Call it with any number of NCHW images of the compiled size. It returns the model's outputs, as arrays."""
 
     runtime: str
     shape: tuple[int, ...]
     engine: Engine
+    like: Any = field(default_factory=lambda: np.empty(0), repr=False)  # outputs in the model's own containers
 
     @property
     def precision(self) -> str:
         return self.engine.precision
 
-    def __call__(self, images: Any) -> np.ndarray:
+    def __call__(self, images: Any) -> Any:
         images, size = np.asarray(images), self.shape[0]
         if images.shape[1:] != self.shape[1:] or not len(images) or images.dtype.kind != "f":
             raise UserError(
@@ -85,8 +99,9 @@ class Compiled:
             )
         images = np.require(images, np.float32, ("C", "A", "W"))
         if len(images) == size:
-            return self.engine.run(images)
+            return rebuild(self.like, self.engine.run(images))
         batches = (
             images.take(range(start, start + size), axis=0, mode="wrap") for start in range(0, len(images), size)
         )
-        return np.concatenate([self.engine.run(batch) for batch in batches])[: len(images)]
+        by_output = zip(*map(self.engine.run, batches), strict=True)
+        return rebuild(self.like, (np.concatenate(parts)[: len(images)] for parts in by_output))

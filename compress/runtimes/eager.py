@@ -6,6 +6,7 @@ from torch import nn
 
 from compress.engines import Artefact, Engine
 from compress.graph.layout import lay_out
+from compress.outputs import leaves
 from compress.runtimes.base import Job, Unsupported
 from compress.store import folder
 
@@ -14,11 +15,12 @@ def engine(model: nn.Module, shape: tuple[int, ...], threads: int) -> Engine:
     layout = lay_out(model, torch.zeros(shape))
 
     @torch.inference_mode()
-    def run(images: np.ndarray) -> np.ndarray:
+    def run(images: np.ndarray) -> list[np.ndarray]:
         before = torch.get_num_threads()
         torch.set_num_threads(threads)
         try:
-            return model(torch.from_numpy(images).clone(memory_format=layout)).contiguous().numpy()
+            results = model(torch.from_numpy(images).clone(memory_format=layout))
+            return [result.contiguous().numpy() for result in leaves(results)]
         finally:
             torch.set_num_threads(before)
 

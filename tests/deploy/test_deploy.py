@@ -38,7 +38,7 @@ def test_exports_match_pytorch_through_a_shuffle(tmp_path, kind, out, file, engi
     model = lively(compress.swap(mixed(), "micro", X).insert(4, nn.ChannelShuffle(2)), X)
     export(Job(model.to(memory_format=torch.channels_last), X, tmp_path / "job"), kind, "fp32", Path(out))
     images = torch.randn(batch, *X.shape[1:])
-    assert error(Artefact(f"compress.engines.{engine}", file, (), 1).load().run(images.numpy()), model(images)) < 1e-4
+    assert error(Artefact(f"compress.engines.{engine}", file, (), 1).load().run(images.numpy())[0], model(images)) < 1e-4
 
 
 @needs_native

@@ -8,6 +8,7 @@ import torch
 import compress
 from benchmarks.common import lively
 from compress import runtimes
+from compress.outputs import map_leaves
 from compress.runtimes.base import Job
 from tests.helpers import error, mixed, needs_native
 
@@ -65,3 +66,22 @@ def test_without_halide_the_default_is_onnxruntime(model, monkeypatch):
     assert compress.compile(model, X).runtime == "onnxruntime"
     with pytest.raises(compress.UserError, match="needs Halide"):
         compress.compile(model, X, "native")
+
+
+class Heads(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = torch.nn.Conv2d(3, 4, 3), torch.nn.Conv2d(4, 2, 1, 2)
+
+    def forward(self, x):
+        maps = self.a(x)
+        return {"out": maps, "none": None, "aux": [self.b(maps), (maps.mean((2, 3)), maps)]}
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "openvino", "torch"])
+def test_outputs_come_in_the_models_own_containers(runtime):
+    model, images = Heads(), torch.randn(3, *X.shape[1:])
+    got, wanted = compress.compile(model, X, runtime)(images.numpy()), model(images)
+    assert list(got) == ["out", "none", "aux"] and got["none"] is None
+    assert type(got["aux"]) is list and type(got["aux"][1]) is tuple and type(got["out"]) is np.ndarray
+    torch.testing.assert_close(map_leaves(torch.from_numpy, got), wanted, atol=1e-5, rtol=1e-4)

@@ -23,7 +23,7 @@ def profile(job: Job, precision: str, seconds: float = 1.0) -> list[Layer]:
     entries = {f"step{number}": [step] for number, step in enumerate(program.steps)}
     executable = native_llvm.link(bundle(program, entries), list(entries))
     calls = [Function(executable.library[name]) for name in entries]  # type: ignore[index]
-    image, output = job.example[:1].numpy(), np.empty(program.output_shape, np.float32)
+    image, output = job.example[:1].numpy(), np.empty(executable.output_size, np.float32)
     addresses = image.ctypes.data, output.ctypes.data, *executable.memory()
     marks, deadline = list[list[float]](), time.perf_counter() + seconds
     while len(marks) < 5 or (len(marks) < RUNS and time.perf_counter() < deadline):
