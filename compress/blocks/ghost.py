@@ -4,6 +4,7 @@ Xu, Ding, Lv, Li and Sun, "Optimized pointwise convolution operation by Ghost bl
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -29,12 +30,18 @@ class Ghost(Block):
         half = (outputs + 1) // 2
         self.main = ConvUnit(inputs, half, stride=stride, act=act, eps=eps)
         self.cheap = ConvUnit(half, half, kernel, groups=half, act=act, eps=eps)
-        # BatchNorm cancels the scale of a lone weight, so one that starts near zero gets an exploding gradient.
-        nn.init.dirac_(self.cheap.conv.weight, groups=half)
         order = list(index or range(outputs))
         self.order = nn.Identity() if order == list(range(2 * half)) else ChannelMap(order)
         self.gate: nn.Conv2d | None = None
-        self.offset = 0.0
+        self.offset, self.bounded = 0.0, False
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Only what starts otherwise than in PyTorch's own layers."""
+        # BatchNorm cancels the scale of a lone weight, so one that starts near zero gets an exploding gradient.
+        nn.init.dirac_(self.cheap.conv.weight, groups=self.cheap.conv.groups)
+        if self.gate:
+            nn.init.zeros_(self.gate.weight)
 
     @staticmethod
     def mix(main: Tensor, cheap: Tensor, gate: Tensor | float) -> tuple[Tensor, Tensor]:
@@ -44,7 +51,8 @@ class Ghost(Block):
     def _gate(self, main: Tensor) -> Tensor | float:
         if not self.gate:
             return self.offset
-        gate = self.gate(F.adaptive_avg_pool2d(main, 1))
+        mean = F.adaptive_avg_pool2d(main, 1)
+        gate = self.gate(mean.tanh() if self.bounded else mean)
         return gate + self.offset if self.offset else gate
 
     def forward(self, x: Tensor) -> Tensor:
@@ -56,15 +64,21 @@ class Ghost(Block):
 
 
 class GhostPE(Ghost):
-    """For expansions: the cheap half is gated by the mean of `main`, and added to it."""
+    """For expansions: the cheap half is gated by the mean of `main`, and added to it.
 
-    def __init__(self, inputs: int, outputs: int, offset: float = 0.0, gated: bool = True, **options: object) -> None:
-        super().__init__(inputs, outputs, **options)  # type: ignore[arg-type]
+    The paper's gate makes the block quadratic in its input. Without BatchNorm to keep that small, a chain of blocks
+    overflows, so a `bounded` gate takes the tanh of the mean.
+    """
+
+    def __init__(
+        self, inputs: int, outputs: int, offset: float = 0.0, gated: bool = True, bounded: bool = False, **options: Any
+    ) -> None:
+        super().__init__(inputs, outputs, **options)
         half = self.main.conv.out_channels
-        self.offset = offset
+        self.offset, self.bounded = offset, bounded
         if gated:
             self.gate = nn.Conv2d(half, half, 1, groups=half, bias=False)
-            nn.init.zeros_(self.gate.weight)
+            self.reset_parameters()
 
     @staticmethod
     def mix(main: Tensor, cheap: Tensor, gate: Tensor | float) -> tuple[Tensor, Tensor]:

@@ -1,86 +1,114 @@
-"""Parameters and multiply-accumulates (MACs), counted by fvcore and cross-checked by thop."""
+"""Parameters and multiply-accumulates (MACs), counted by PyTorch's own counter and cross-checked by thop."""
 
-import copy
-import math
+import contextlib
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
-from compress.graph.trace import check_runs
+from compress.graph.copying import copy_model, tensors_in
+from compress.graph.trace import check_runs, evaluating
 
-with warnings.catch_warnings(action="ignore"):  # fvcore scripts a loss on import, which PyTorch has deprecated
-    from fvcore.nn import FlopCountAnalysis
-    from fvcore.nn.jit_handles import get_shape
-
-PRODUCTS = ("conv", "linear", "addmm", "matmul", "mm", "bmm", "einsum")
-RELUS = ("relu", "relu_", "relu6", "relu6_", "hardtanh", "hardtanh_")
-# Operators that fvcore has no rule for, and that are known to hold no products of weights and activations.
+Counted = TypeVar("Counted")
+RELUS = ("relu", "hardtanh")  # ReLU6 is a hardtanh
+# Besides views and elementwise operators, those whose names hold one of these words multiply no weights.
 WITHOUT_MACS = (
-    "add sub mul div neg mean sum sqrt rsqrt pow clamp clone silu gelu sigmoid tanh hardswish hardsigmoid leaky_relu "
-    "prelu elu softmax log_softmax max_pool2d avg_pool2d adaptive_max_pool2d pad index_select channel_shuffle expand_as"
+    "norm pool pool1d pool2d upsample grid pad pad1d pad2d softmax mean sum var std max min amax amin argmax topk sort "
+    "cat stack split unbind view copy index gather shuffle unshuffle roll flip repeat im2col col2im fill scalar lift "
+    "arange linspace empty zeros ones full eye hardswish hardsigmoid hardtanh prelu glu gelu sigmoid floor"
 )
 
 
 @dataclass(frozen=True)
 class Counts:
     params: int  # BatchNorm and the classifier included
-    macs: int  # of convolutions and linear layers, for one image; folding BatchNorm does not change it
+    macs: int  # of convolutions, linear layers and matrix products, for one image; folding BatchNorm does not change it
     conventions: dict[str, int]  # the papers' three ways to count, with any head that only training uses
     uncounted: tuple[str, ...]  # operators that might hold MACs, and that the counter has no rule for
 
 
-class _TrainingOutputs(nn.Module):
-    def __init__(self, model: Any) -> None:
+class _Outputs(TorchDispatchMode):
+    """How many numbers each operator gives out, and which operators might hold MACs."""
+
+    def __init__(self) -> None:
         super().__init__()
-        self.model = model
+        self.elements: Counter[str] = Counter()
+        self.might_multiply: set[str] = set()
 
-    def forward(self, x: Tensor) -> Any:
-        return self.model.training_outputs(x)
-
-
-def _per_element(cost: int) -> Callable[[Any, Any], int]:
-    return lambda inputs, outputs: cost * math.prod(get_shape(outputs[0]) or ())
-
-
-def _analyse(model: nn.Module, example: Tensor) -> tuple[dict[str, int], tuple[str, ...]]:
-    analysis = FlopCountAnalysis(model, example).unsupported_ops_warnings(False).uncalled_modules_warnings(False)
-    analysis.tracer_warnings("none").set_op_handle(
-        **{f"aten::{name}{suffix}": None for name in WITHOUT_MACS.split() for suffix in ("", "_")},
-        **{f"aten::{name}": _per_element(1) for name in RELUS},
-        **{"aten::batch_norm": _per_element(2)},
-    )
-    with warnings.catch_warnings(action="ignore"):
-        totals = analysis.by_operator()
-    kinds = {"conv": ("conv",), "products": PRODUCTS, "norm": ("batch_norm",), "act": RELUS}
-    sums = {kind: sum(int(totals[name]) for name in names) // len(example) for kind, names in kinds.items()}
-    return sums, tuple(sorted(analysis.unsupported_ops()))
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = func.overloadpacket.__name__
+        self.elements[name.strip("_")] += sum(tensor.numel() for tensor in tensors_in(result)[:1])
+        known = func.is_view or torch.Tag.pointwise in func.tags or set(name.split("_")) & set(WITHOUT_MACS.split())
+        if not known:
+            self.might_multiply.add(name)
+        return result
 
 
-@torch.no_grad()
-def count(model: nn.Module, example: Tensor) -> Counts:
-    """Count `model` for one image of `example`'s size. The model is left exactly as it was."""
-    model = copy.deepcopy(model).eval()
-    check_runs(model, example)
+def _analyse(forward: Callable[[Tensor], Any], example: Tensor) -> tuple[dict[str, int], tuple[str, ...]]:
+    """The totals for one image by kind, and the operators without a rule."""
+    with FlopCounterMode(display=False) as counter, _Outputs() as outputs:
+        check_runs(forward, example.clone())
+    macs = {op.__name__: flops // 2 for op, flops in counter.get_flop_counts().get("Global", {}).items()}
+    totals = {
+        "conv": sum(number for name, number in macs.items() if "conv" in name),
+        "products": sum(macs.values()),
+        "norm": 2 * sum(number for name, number in outputs.elements.items() if "batch_norm" in name),
+        "act": sum(outputs.elements[name] for name in RELUS),
+    }
+    uncounted = tuple(f"aten::{name}" for name in sorted(outputs.might_multiply - macs.keys()))
+    return {kind: total // len(example) for kind, total in totals.items()}, uncounted
+
+
+def _without_activations(counter: Callable[[nn.Module, Tensor], Counted], model: nn.Module, example: Tensor) -> Counted:
+    """Run `counter` on a copy on the meta device, where tensors have a shape and take no memory.
+
+    A model that reads values, or makes tensors on a device of its own choice, has to run for real.
+    """
+
+    def run_on(device: torch.device | str) -> Counted:
+        with torch.inference_mode(False), warnings.catch_warnings(action="ignore"):
+            twin = copy_model(model).to(device).requires_grad_(False)
+            with evaluating(twin):
+                return counter(twin, example.to(device))
+
+    with contextlib.suppress(Exception):  # the real run reports whatever is a fault of the model itself
+        return run_on("meta")
+    return run_on(example.device)
+
+
+def _count(model: Any, example: Tensor) -> tuple[int, dict[str, int], tuple[str, ...]]:
     deployed, uncounted = _analyse(model, example)
-    whole = _analyse(_TrainingOutputs(model).eval(), example)[0] if hasattr(model, "training_outputs") else deployed
+    whole = _analyse(model.training_outputs, example)[0] if hasattr(model, "training_outputs") else deployed
     conventions = {
         "conv": whole["conv"],
         "conv+bn": whole["products"] + whole["norm"],
         "conv+bn+act": whole["products"] + whole["norm"] + whole["act"],
     }
-    return Counts(sum(p.numel() for p in model.parameters()), deployed["products"], conventions, uncounted)
+    return deployed["products"], conventions, uncounted
 
 
-def thop_macs(model: nn.Module, example: Tensor) -> int:
-    """thop's count of the same layers. It sees only Conv2d and Linear modules, and not their subclasses."""
+def count(model: nn.Module, example: Tensor) -> Counts:
+    """Count `model` for one image of `example`'s size. The model is left exactly as it was."""
+    params = sum(parameter.numel() for parameter in model.parameters())
+    return Counts(params, *_without_activations(_count, model, example))
+
+
+def _thop_macs(model: nn.Module, example: Tensor) -> int:
     import thop
 
     others = {type(module) for module in model.modules() if not any(module.children())} - {nn.Conv2d, nn.Linear}
     leaves = dict.fromkeys(others - {nn.Sequential}, lambda *_: None)  # or thop would add BatchNorm and pooling
-    with warnings.catch_warnings(action="ignore"):
-        macs, _ = thop.profile(copy.deepcopy(model).eval(), (example,), custom_ops=leaves, verbose=False)
+    macs, _ = thop.profile(model, (example,), custom_ops=leaves, verbose=False)
     return int(macs) // len(example)
+
+
+def thop_macs(model: nn.Module, example: Tensor) -> int:
+    """thop's count of the same layers. It sees only Conv2d and Linear modules, and not their subclasses."""
+    return _without_activations(_thop_macs, model, example)

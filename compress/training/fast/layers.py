@@ -108,7 +108,7 @@ def _faster(module: nn.Module) -> Forward | None:
             return partial(_chain, [module.conv, module.norm, module.act])
         case nn.Sequential() if own is nn.Sequential.forward:
             return partial(_chain, list(module))
-        case Ghost(cheap=cheap) if cheap.conv.kernel_size == (1, 1) and _fusable(cheap.norm, cheap.act):
+        case Ghost(cheap=cheap, bounded=False) if cheap.conv.kernel_size == (1, 1) and _fusable(cheap.norm, cheap.act):
             return partial(_ghost, module)
     return None
 

@@ -1,0 +1,27 @@
+"""Copying any model."""
+
+import copy
+from typing import TypeVar
+
+from torch import Tensor, nn
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def copy_model(model: Model) -> Model:
+    """`copy.deepcopy`, also for modules that hold a tensor computed from their parameters, which it refuses.
+
+    `torch.nn.utils.prune` and `weight_norm` leave such a `weight`, and compute it afresh before each call.
+    """
+    held = (value for module in model.modules() for value in tensors_in(vars(module)))
+    detached = {id(tensor): tensor.detach().clone() for tensor in held if not tensor.is_leaf}
+    return copy.deepcopy(model, detached)
+
+
+def tensors_in(value: object) -> list[Tensor]:
+    """The tensors at any depth of dicts, lists and tuples."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
