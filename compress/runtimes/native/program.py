@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from compress.console import progress
+from compress.graph.ops import Op
 from compress.graph.trace import Graph, trace
 from compress.runtimes.base import Job
 from compress.runtimes.native import compiler, passes, tiling, weights
@@ -44,16 +45,18 @@ class Program:
 
 
 def _ranges(model: nn.Module, graph: Graph, calibration: Tensor) -> Ranges:
-    read = {source for op in graph.ops if op.macs and not op.depthwise for source in op.inputs}
-    read |= {op.inputs[0] for op in read if op.kind in ("pad", "flatten")}
-    ranges: Ranges = {}
-    for images in calibration.split(8):
-        for op, seen in zip(graph.ops, trace(model, images, keep_values=True).ops, strict=True):
-            if op in read and seen.value is not None:
-                sides = [axis for axis in range(seen.value.ndim) if axis != 1]
-                low, high = seen.value.amin(sides).numpy(), seen.value.amax(sides).numpy()
-                old = ranges.get(op, np.stack([low, high], axis=1))
-                ranges[op] = np.stack([np.minimum(old[:, 0], low), np.maximum(old[:, 1], high)], axis=1)
+    layers, ranges = {op.number: op for op in graph.ops if op.macs and not op.depthwise}, Ranges()
+
+    def observe(op: Op, x: Tensor) -> None:
+        if op.number in layers:
+            source = layers[op.number].inputs[0]
+            source = source.inputs[0] if source.kind in ("pad", "flatten") else source
+            low, high = (bound.numpy() for bound in x.reshape(source.channels, -1).aminmax(dim=1))
+            old = ranges.get(source, np.stack([low, high], axis=1))
+            ranges[source] = np.stack([np.minimum(old[:, 0], low), np.maximum(old[:, 1], high)], axis=1)
+
+    for image in calibration.split(1):
+        trace(model, image, observe=observe)
     return ranges
 
 
