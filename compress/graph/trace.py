@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from compress.blocks.layers import Block
 from compress.errors import UserError, first_line
-from compress.graph.arguments import leaves
 from compress.graph.ops import Op
 from compress.graph.recorder import Observer, Recorder
 from compress.graph.rules.base import constant
+from compress.outputs import leaves
 
 # The modules whose weights an edit can change, by the kind of operator that they run.
 STANDARD_MODULES: dict[str, Any] = {
@@ -30,6 +30,14 @@ STANDARD_MODULES: dict[str, Any] = {
     "layer_norm": nn.LayerNorm,
     "prelu": nn.PReLU,
 }
+
+
+class TraceFailed(UserError):
+    """`ops` are all that had been recorded when the model's own code failed."""
+
+    def __init__(self, message: str, ops: list[Op] | None = None) -> None:
+        super().__init__(message)
+        self.ops = ops or []
 
 
 @dataclass
@@ -94,8 +102,11 @@ def trace(
         example = example.clone()
         recorder = Recorder(example, observe)
         with recorder.watching(model), rewrite or contextlib.nullcontext():
-            result = check_runs(forward, example)
-    returned = [recorder.resolve(leaf) for leaf in leaves(result) if isinstance(leaf, Tensor)]
+            try:
+                result = check_runs(forward, example)
+            except UserError as error:
+                raise TraceFailed(str(error), recorder.ops) from error
+    returned = [recorder.resolve(leaf) for leaf in leaves(result)]
     if not any(isinstance(each, Op) for each in returned):
         raise UserError("This model cannot be traced: it returns no tensor that depends on its input.")
     outputs = [each if isinstance(each, Op) else constant(each) for each in returned]  # such as a detector's anchors
