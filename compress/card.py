@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 Size = tuple[int, int]  # height, width
 TaskName = Literal["classify", "detect"]
+Trained = Literal["none", "backbone", "all"]  # "backbone": all but the output layer
 Migration = Callable[[dict[str, Any]], dict[str, Any]]  # a file's parsed content, from one format version to the next
+DEFAULT_SIZE = (224, 224)
 MAX_SIZE = 4096
 MAX_CHANNELS = 1024  # of the input
 MAX_CLASSES = 200_000
@@ -60,10 +62,11 @@ class Preprocess(Record):
 class Source(Record):
     """The arguments that rebuild the unedited network."""
 
-    name: str
+    name: str = Field(min_length=1, max_length=4096)
     classes: int | None = Field(default=None, ge=1, le=MAX_CLASSES)
-    form: str | None = None
-    pretrained: bool = False  # not needed to rebuild it, but it says what unnamed classes are
+    form: str | None = Field(default=None, pattern=r"^[\w-]{1,64}$")
+    pretrained: bool = False  # its output layer came from the zoo, which says what unnamed classes are
+    as_pretrained: bool = False  # built with the arguments that the zoo's weights need, such as transform_input
 
 
 class Replace(Record):
@@ -88,22 +91,28 @@ class Select(Record):
 Edit = Annotated[Replace | Select, Field(discriminator="edit")]
 
 
-def _record_first_preprocessing(card: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 had one way to stretch and one to resize, and so named neither."""
-    if not isinstance(card.get("preprocess"), dict):
-        return card
-    return card | {"preprocess": {"stretch": "min-max", "resize": "fit"} | card["preprocess"]}
+def _card_from_version_1(card: dict[str, Any]) -> dict[str, Any]:
+    """It had one way to stretch and one to resize, and so named neither. A class could lack a name of its own."""
+    card = dict(card)
+    if isinstance(card.get("preprocess"), dict):
+        card["preprocess"] = {"stretch": "min-max", "resize": "fit"} | card["preprocess"]
+    if isinstance(card.get("class_names"), list):
+        names: dict[str, None] = {}
+        for number, name in enumerate(card["class_names"]):
+            names[name if name.strip() and name not in names else f"{name} #{number}".strip()] = None
+        card["class_names"] = list(names)
+    return card
 
 
 class Card(Record):
-    migrations = (_record_first_preprocessing,)
+    migrations = (_card_from_version_1,)
 
     source: Source | None = None  # None for a module that create() did not make
     task: TaskName = "classify"
     class_names: tuple[str, ...] | None = None
     preprocess: Preprocess | None = None
-    trained: Literal["none", "backbone", "all"] = "none"  # "backbone": all but the output layer
-    methods: tuple[str, ...] = ()
+    trained: Trained = "none"
+    methods: tuple[Annotated[str, Field(pattern=r"^[\w-]{1,64}$")], ...] = ()
     edits: tuple[Edit, ...] = ()
 
     @field_validator("class_names")
@@ -121,7 +130,8 @@ class Card(Record):
 
 
 def card_of(model: object) -> Card:
-    return getattr(model, _ATTRIBUTE, Card())
+    """A module with no card is the user's own, and its weights are taken to be the ones that they want."""
+    return getattr(model, _ATTRIBUTE, Card(trained="all"))
 
 
 def set_card(model: object, card: Card) -> None:
@@ -130,6 +140,13 @@ def set_card(model: object, card: Card) -> None:
 
 def update_card(model: object, **changes: Any) -> None:
     set_card(model, card_of(model).model_copy(update=changes))
+
+
+def default_preprocess(size: Size, channels: int = 3) -> Preprocess:
+    """ImageNet's normalisation. For other inputs than RGB, each channel gets the average of its three."""
+    if channels == 3:
+        return Preprocess(size=size)
+    return Preprocess(size=size, mean=(0.449,) * channels, std=(0.226,) * channels)
 
 
 def preprocess_of(model: object) -> Preprocess:

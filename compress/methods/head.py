@@ -7,23 +7,34 @@ from compress.card import Select, card_of, update_card
 from compress.errors import UserError
 from compress.graph.trace import trace
 from compress.methods import edits
+from compress.models.probe import run_once
+from compress.outputs import leaves
 
 BOX_CHANNELS = {"classify": 0, "detect": 4}
 
 
+def classes_in(outputs: object, task: str) -> int | None:
+    """How many classes a model's outputs tell apart, if they are laid out as the task's. One logit tells two apart."""
+    boxes = BOX_CHANNELS.get(task)
+    tensors = leaves(outputs)
+    if boxes is None or len(tensors) != 1 or tensors[0].ndim != (4 if boxes else 2):
+        return None
+    return tensors[0].shape[1] - boxes if boxes else max(2, tensors[0].shape[1])
+
+
 def class_count(model: nn.Module, example: Tensor) -> int:
-    outputs = trace(model, example).outputs
-    boxes = BOX_CHANNELS[card_of(model).task]
-    if len(outputs) != 1 or len(outputs[0].shape) != (4 if boxes else 2):
-        shapes = " and ".join("×".join(map(str, op.shape)) for op in outputs)
+    outputs = run_once(model, example)
+    count = classes_in(outputs, card_of(model).task)
+    if count is None:
+        shapes = " and ".join("×".join(map(str, tensor.shape)) for tensor in leaves(outputs))
         raise UserError(
             f"A classifier must return one N×classes tensor, but for one image this model returns {shapes}."
         )
-    return outputs[0].channels - boxes
+    return count
 
 
 @torch.no_grad()
-def replace_head(model: nn.Module, example: Tensor, classes: int) -> None:
+def replace_head(model: nn.Module, example: Tensor, classes: int, seed: int = 0) -> None:
     """In place. A detector keeps its box regression, and the prior in its bias."""
     graph, card = trace(model, example), card_of(model)
     head = next((op for op in reversed(graph.ops) if op.macs), graph.ops[0])
@@ -31,5 +42,6 @@ def replace_head(model: nn.Module, example: Tensor, classes: int) -> None:
         raise UserError(f"This model's output layer cannot be replaced. Build it with {classes} classes.")
     kept = range(head.channels - BOX_CHANNELS[card.task], head.channels)
     layer = edits.apply(model, Select(layer=head.layer, outputs=(*[0] * classes, *kept)))
-    layer.get_parameter("weight")[:classes].normal_(std=0.01)
+    weight = layer.get_parameter("weight")
+    weight[:classes].normal_(std=0.01, generator=torch.Generator(weight.device).manual_seed(seed))
     update_card(model, class_names=None, trained="none" if card.trained == "none" else "backbone")
