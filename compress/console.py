@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
@@ -15,9 +16,21 @@ T = TypeVar("T")
 
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
+# Controls, separators of lines, marks that reorder text, the surrogates of a name that is not UTF-8, and what XML bars.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """One line, with each character that would act rather than show spelt as in Python. All shown text passes here."""
+    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
 
 def say(message: str) -> None:
-    stderr.print(message, soft_wrap=True)
+    stderr.print(printable_lines(message), soft_wrap=True)
 
 
 @contextlib.contextmanager
@@ -43,4 +56,5 @@ def library_logs_silenced() -> Iterator[None]:
 
 def progress(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
     """Iterate under a bar that leaves nothing behind, and shows only on a terminal."""
-    yield from track(items, escape(description), total, console=stderr, transient=True, disable=not stderr.is_terminal)
+    label = escape(printable(description))
+    yield from track(items, label, total, console=stderr, transient=True, disable=not stderr.is_terminal)

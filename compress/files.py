@@ -1,10 +1,11 @@
 """Writing outputs whole or not at all, and reading the files that users bring."""
 
+import itertools
 import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,13 +24,14 @@ def check_free(path: Path) -> None:
         raise UserError(f"{path} already exists. Choose another --out, or remove it first.")
 
 
+def _numbered(path: Path) -> Iterator[Path]:
+    yield path
+    yield from (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+
+
 def unused(path: Path) -> Path:
     """`path`, or the first of path-2, path-3... that does not exist."""
-    candidate, number = path, 1
-    while candidate.exists():
-        number += 1
-        candidate = path.with_stem(f"{path.stem}-{number}")
-    return candidate
+    return next(candidate for candidate in _numbered(path) if not os.path.lexists(candidate))
 
 
 @contextmanager
@@ -47,20 +49,41 @@ def staged(path: Path) -> Iterator[Path]:
         shutil.rmtree(scratch)
 
 
+class Taken(UserError):
+    """Another process is working towards the path."""
+
+
 @contextmanager
 def claimed(path: Path) -> Iterator[None]:
     """Keep other runs from working towards `path`. The system releases the lock if this process is killed."""
     lock = path.resolve().with_name(f".{path.resolve().name}.lock")
+    new_folders = [folder for folder in lock.parents if not folder.exists()]
     try:
         held = FileLock(lock, blocking=False).acquire()
     except Timeout as error:
-        raise UserError(f"Another run is writing to {path}. Wait for it, or choose another --out.") from error
+        raise Taken(f"Another run is writing to {path}. Wait for it, or choose another --out.") from error
     with held:
         try:
             yield
         finally:
             with suppress(OSError):
                 lock.unlink()
+                for folder in new_folders:
+                    folder.rmdir()  # succeeds only if nothing was written there
+
+
+@contextmanager
+def claimed_unused(path: Path) -> Iterator[Path]:
+    """As `unused`, passing over the paths that other runs are working towards."""
+    for candidate in _numbered(path):
+        with ExitStack() as claim:
+            try:
+                claim.enter_context(claimed(candidate))
+            except Taken:
+                continue
+            if not os.path.lexists(candidate):
+                yield candidate
+                return
 
 
 def write_bytes(path: Path, content: bytes) -> None:

@@ -9,7 +9,7 @@ import typer
 
 from compress.commands import bench, evaluate, export, inspect, pack, predict, report, run, search, swap, train
 from compress.commands.groups import spelt_out
-from compress.errors import UserError
+from compress.errors import UserError, ran_out_of_memory
 
 app = typer.Typer(
     help="Make small CNNs cheaper, and measure that they are faster.",
@@ -36,6 +36,16 @@ for name, command in COMMANDS.items():
     app.command(name)(spelt_out(command))
 
 
+def _message(error: Exception) -> str | None:
+    """For a failure that the user can put right."""
+    if ran_out_of_memory(error):
+        return "out of memory. Use a smaller --size or --batch-size."
+    if isinstance(error, OSError):
+        where = f" ({error.filename})" if error.filename else ""
+        return f"{error.strerror or error}{where}. Check the path, its permissions and the free space."
+    return str(error) if isinstance(error, UserError) else None
+
+
 def main(arguments: list[str] | None = None) -> None:
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     if not sys.warnoptions:  # libraries' warnings are for programmers, who can ask for them with -W
@@ -44,10 +54,9 @@ def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
         app(arguments, prog_name="compress")
-    except UserError as error:
-        sys.exit(f"Error: {error}")
-    except OSError as error:
-        where = f" ({error.filename})" if error.filename else ""
-        sys.exit(f"Error: {error.strerror or error}{where}. Check the path, its permissions and the free space.")
-    except MemoryError:
-        sys.exit("Error: out of memory. Use a smaller --size or --batch-size.")
+    except Exception as error:
+        if (message := _message(error)) is None:
+            raise
+        from compress.console import printable_lines
+
+        sys.exit(f"Error: {printable_lines(message)}")

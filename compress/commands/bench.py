@@ -30,6 +30,7 @@ def bench(
     from compress.measure.entries import describe
     from compress.measure.latency import result_of, time_models
     from compress.report import tables
+    from compress.report.as_json import as_json
     from compress.report.reading import Reading
     from compress.store import results
 
@@ -40,4 +41,4 @@ def bench(
     reading = Reading(result_of(entries, time_models(opened, settings, corpus), settings, protocol))
     results.write(out, reading.result)
     parts = *tables.summary(reading), tables.latency({"": reading})
-    emit(json, reading.as_json() | {"out": out}, tables.conditions(reading), *parts, f"Saved to {out}")
+    emit(json, as_json(reading) | {"out": out}, tables.conditions(reading), *parts, f"Saved to {out}")

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from functools import wraps
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from compress.commands.options import Threads, given, split
+from compress.commands.options import Threads, claims, given, split
 
 if TYPE_CHECKING:
     from torch import nn
@@ -27,7 +28,8 @@ def spelt_out(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def call(**values: Any) -> None:
         made = {name: group(*(values.pop(field.name) for field in fields(group))) for name, group in groups.items()}
-        command(**values, **made)
+        with claims:
+            command(**values, **made)
 
     parts = (inspect.signature(groups[name]).parameters.values() if name in groups else [own[name]] for name in own)
     flat = [each.replace(kind=each.KEYWORD_ONLY) for part in parts for each in part]
@@ -46,19 +48,26 @@ class ModelOptions:
         None
     )
     width: Annotated[float | None, Option(help="Narrow every layer of a new model to this share.")] = None
+    channels: Annotated[int | None, Option(min=1, help="Of the model's input. By default its own.")] = None
+    mean: Annotated[str | None, Option(help="Taken from inputs of 0 to 1: one value, or one for each channel.")] = None
+    std: Annotated[str | None, Option(help="What they are then divided by, such as 0.229,0.224,0.225.")] = None
     trust_code: Annotated[bool, Option("--trust-code", help="Let a model folder run the file that it names.")] = False
 
     def settings(self) -> dict[str, Any]:
         return given(**asdict(self) | {"trust_code": None})
 
     def open(self, name: str | None, corpus: "Corpus | None" = None, seed: int | None = None) -> "nn.Module":
+        import torch
+
         from compress.files import validate
         from compress.study.network import Network
         from compress.training.process import tune_for_training
 
         tune_for_training()
         network = validate(Network, self.settings() | {"model": name}, "The model")
-        return network.open(corpus.dataset if corpus else None, seed=seed or 0, trust_code=self.trust_code)
+        model = network.open(corpus.dataset if corpus else None, seed=seed or 0, trust_code=self.trust_code)
+        torch.manual_seed(seed or 0)  # for the weights that a swap draws
+        return model
 
     def open_all(self, names: list[str], corpus: "Corpus | None") -> "dict[str, nn.Module]":
         """By the names that tables give them. Among names, a folder keeps its own classes, weights and form."""
@@ -85,6 +94,13 @@ class TrainingOptions:
     alpha: Annotated[float | None, Option(help="TCPD: the width of the centre kernel, relative to the box.")] = None
     seed: Annotated[int | None, Option(min=0, help="By default 0.")] = None
     no_distil: Annotated[bool | None, Option("--no-distil", help="Train a swapped model on the labels alone.")] = None
+    device: Annotated[str | None, Option(help="auto (the default), cpu or cuda.")] = None
+
+    def joined(self) -> AbstractContextManager[None]:
+        """The block that trains: on the chosen device, and under torchrun in every process."""
+        from compress.training import cluster
+
+        return cluster.joined(self.device or "auto")
 
     def changes(self) -> dict[str, Any]:
         """To the recipe, besides its epochs."""

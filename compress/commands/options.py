@@ -1,5 +1,6 @@
 """The options that commands share."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,7 +10,8 @@ if TYPE_CHECKING:
     from compress.measure.corpus import Corpus
 
 _MODEL = (
-    "mobilenet-v1, mobilenet-v2, tcpd, tcpd-compressed, timm:NAME, torchvision:NAME, file.py:factory or a model folder."
+    "mobilenet-v1, mobilenet-v2, tcpd, tcpd-compressed, timm:NAME, torchvision:NAME, file.py:factory, FILE.onnx "
+    "or a model folder."
 )
 _DATA = (
     "digits, synthetic, cifar10, cifar100, food101, voc, an .npz, or a folder of classes or of COCO, VOC or YOLO boxes."
@@ -36,6 +38,7 @@ Out = Annotated[Path | None, Option(help="By default a new path under runs/.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 RUNS = Path("runs")
+claims = ExitStack()  # on the paths that the running command writes. They are released when it ends
 
 
 def given(**values: Any) -> dict[str, Any]:
@@ -54,10 +57,19 @@ def open_corpus(data: str | None) -> "Corpus | None":
     return None if data is None else Corpus(data)
 
 
+def own_path(out: Path | None, default: str) -> Path:
+    """Where a command works, with no other beside it. A given path may hold its own earlier work."""
+    from compress.files import claimed, claimed_unused
+
+    if out is None:
+        return claims.enter_context(claimed_unused(RUNS / default))
+    claims.enter_context(claimed(out))
+    return out
+
+
 def free_path(out: Path | None, default: str) -> Path:
     """Where a command may write without replacing anything."""
-    from compress.files import check_free, unused
+    from compress.files import check_free
 
-    path = out or unused(RUNS / default)
-    check_free(path)
+    check_free(path := own_path(out, default))
     return path

@@ -21,11 +21,12 @@ def emit(as_json: bool, data: dict[str, Any], *parts: "str | Table") -> None:
 
 def emit_change(as_json: bool, result: "Result", extra: dict[str, Any], closing: Iterable["str | Table"]) -> None:
     """A model before and after. The top-level figures are those after."""
-    from compress.report import tables
+    from compress.report import as_json as facts
+    from compress.report import headline, tables
     from compress.report.reading import Reading
 
     reading = Reading(result)
-    data = reading.as_json()
+    data, outcome = facts.as_json(reading), headline.outcome(reading, reading.models[-1])
     before, after = data.pop("models")
-    parts = tables.conditions(reading), *tables.summary(reading), *closing
-    emit(as_json, after | data | extra | {"before": before, "after": after}, *parts)
+    parts = tables.conditions(reading), *tables.summary(reading), *outcome, *closing
+    emit(as_json, after | data | extra | {"answer": " ".join(outcome), "before": before, "after": after}, *parts)

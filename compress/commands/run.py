@@ -32,7 +32,7 @@ def run(
     from compress.files import validate
     from compress.study.demos import DEMOS
     from compress.study.run import REPORT, run_study
-    from compress.study.spec import Study, folder_name, read_study
+    from compress.study.spec import Study, folder_name, only_methods, read_study
     from compress.training.process import tune_for_training
 
     if study:
@@ -45,18 +45,21 @@ def run(
             {"data": "digits"},
             "-".join(Path(part).resolve().name for part in (model, data or "digits") if part),
         )
-    if methods:
-        content.pop("variants", None)
-        content["published"] = {
-            k: v for k, v in content.get("published", {}).items() if k in ("baseline", *(o.split(methods) or ()))
-        }
+    if chosen := o.split(methods):
+        content = only_methods(content, chosen)
     content["training"] = content.get("training", {}) | training.changes()
-    content |= o.given(model=model, data=data, methods=o.split(methods), from_scratch=from_scratch, seeds=seeds)
+    content |= o.given(model=model, data=data, from_scratch=from_scratch, seeds=seeds)
     content |= o.given(epochs=training.epochs, original_epochs=original_epochs)
     content |= network.settings() | training.settings() | timing.settings(runtime, precision)
     folder = out or o.RUNS / folder_name(name)
     tune_for_training()
-    (section,) = run_study(validate(Study, content, study or "The study"), folder, trust_code=network.trust_code)
+    checked = validate(Study, content, study or "The study")
+    (section,) = run_study(checked, folder, trust_code=network.trust_code, device=training.device or "auto")
     page = folder / REPORT / "report.html"
-    facts = section.data[0] | {"answer": section.answer, "out": folder, "report": page}
+    facts = section.data[0] | {
+        "answer": section.answer,
+        "recommendation": section.recommendation,
+        "out": folder,
+        "report": page,
+    }
     emit(json, facts, *section.digest, f"The report is in {page}")

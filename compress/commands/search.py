@@ -1,4 +1,3 @@
-import copy
 from functools import partial
 from typing import Annotated
 
@@ -31,42 +30,61 @@ def search(
     from compress import runtimes
     from compress.card import card_of
     from compress.files import validate
+    from compress.graph.copying import copy_model
     from compress.methods import plan as plans
     from compress.report.document import save_picture
+    from compress.report.style import Picture
     from compress.report.table import Table
     from compress.search.search import Goal, Search
     from compress.store import versioned
+    from compress.store.results import ORIGINAL
     from compress.study.network import name_classes
     from compress.study.single import before_and_after, teach
-    from compress.study.spec import ORIGINAL, folder_name
+    from compress.study.spec import folder_name
+    from compress.study.stage import checkpoint_path, read_training
     from compress.study.variants import follow
+    from compress.training import cluster
+    from compress.training.settings import other_work
 
     goal = validate(Goal, o.given(speedup=speedup, max_ms=max_ms, max_macs=max_macs), "The goal")
     bench = timing.bench([runtime or runtimes.default_runtime()], [precision], data)
     corpus = o.open_corpus(data)
     assert corpus
     original = network.open(model, corpus, training.seed)
-    name_classes(original, corpus.dataset, retrain=True)
+    name_classes(original, corpus.dataset, retrain=True, seed=training.seed or 0)
     tuition = training.tuition()
     tuition.recipe_for(corpus)
-    out = o.free_path(out, folder_name(f"{card_of(original).title}+plan"))
-    pending = out.with_name(f"{out.name}.{plans.FILE}")  # until the folder is there, so that a second try continues
+    with training.joined():
+        folder = cluster.on_first(partial(o.free_path, out, folder_name(f"{card_of(original).title}+plan")))
+        pending = folder.with_name(f"{folder.name}.{plans.FILE}")  # until the folder is there, for a second try
+        with cluster.agreed():  # only the first process times anything, while the others rest
+            finder = Search(original, corpus, goal, bench) if cluster.rank() == 0 else None
+        if card_of(original).trained != "all":
+            beside = folder.with_name(f"{folder.name}.{ORIGINAL}")
+            original = teach(original, copy_model, corpus, tuition, beside).model
 
-    finder = Search(original, corpus, goal, bench)
-    if card_of(original).trained != "all":
-        original = teach(original, copy.deepcopy, corpus, tuition, out.with_name(f"{out.name}.{ORIGINAL}")).model
-    plan, frontier = finder.choose(
-        original, versioned.read(pending, plans.KIND, plans.Plan) if pending.exists() else None
-    )
-    versioned.write(pending, plans.KIND, plan)
-    trained = teach(original, partial(follow, plan, corpus=corpus), corpus, tuition, out, plan.model_dump())
+        def choose() -> tuple[plans.Plan, Picture]:
+            assert finder
+            earlier = versioned.read(pending, plans.KIND, plans.Plan) if pending.exists() else None
+            plan, frontier = finder.choose(original, earlier)
+            if (begun := read_training(folder)) and begun.settings.get("steps") != plan.model_dump(mode="json")[
+                "steps"
+            ]:
+                raise other_work(checkpoint_path(folder), "another plan than this goal needs")
+            versioned.write(pending, plans.KIND, plan)
+            return plan, frontier
+
+        plan, frontier = cluster.on_first(choose)
+        trained = teach(original, partial(follow, plan, corpus=corpus), corpus, tuition, folder, plan.model_dump())
+    out = folder
     pending.rename(out / plans.FILE)
     save_picture(frontier, out)
     table = Table.of("plan", "The plan", [{"layer": step.layer, "change": step.title} for step in plan.steps])
     result = before_and_after(original, trained, "plan", bench, corpus, out)
+    met, verdict = goal.judge(result)
     emit_change(
         json,
         result,
-        {"out": out, "plan": plan.model_dump()["steps"]},
-        [table, f"Saved to {out}, with {plans.FILE} and frontier.png"],
+        {"out": out, "plan": plan.model_dump()["steps"], "goal_met": met},
+        [verdict, table, f"Saved to {out}, with {plans.FILE} and frontier.png"],
     )

@@ -83,6 +83,7 @@ def swap(
     from compress.study.single import before_and_after, teach
     from compress.study.spec import Variant, folder_name
     from compress.study.variants import build, follow, stage_options
+    from compress.training import cluster
 
     settings = o.given(layers=layers, macs=macs, from_scratch=from_scratch, cheap_kernel=cheap_kernel)
     settings |= o.given(gate_offset=gate_offset, groups=groups, reduction=reduction)
@@ -93,7 +94,7 @@ def swap(
     corpus = o.open_corpus(data)
     before = network.open(model, corpus, training.seed)
     if corpus:
-        name_classes(before, corpus.dataset, retrain=True)
+        name_classes(before, corpus.dataset, retrain=True, seed=training.seed or 0)
     skipped: dict[str, str] = {}
     change: partial[nn.Module]
     if variant:
@@ -110,8 +111,9 @@ def swap(
     after: Any
     if corpus and training.epochs != 0:
         tuition = training.tuition(teacher=teacher, trust_code=network.trust_code)
-        out = out or o.free_path(None, default)
-        after = teach(before, partial(change, corpus=corpus), corpus, tuition, out, options)
+        with training.joined():
+            out = cluster.on_first(partial(o.own_path, out, default))
+            after = teach(before, partial(change, corpus=corpus), corpus, tuition, out, options)
     else:
         out = o.free_path(out, default)
         save(after := change(before, corpus=corpus), out)

@@ -1,4 +1,4 @@
-import copy
+from functools import partial
 
 from compress.commands import options as o
 from compress.commands.groups import ModelOptions, TrainingOptions
@@ -17,17 +17,21 @@ def train(
 ) -> None:
     """Train a model. Run again, it continues."""
     from compress.card import card_of
+    from compress.graph.copying import copy_model
     from compress.measure.corpus import Corpus
     from compress.report.tables import scores
     from compress.study.single import teach
     from compress.study.spec import folder_name
     from compress.study.survey import headline, totals
+    from compress.training import cluster
 
     corpus = Corpus(data)
     start = network.open(model, corpus, training.seed)
     tuition = training.tuition(teacher=teacher, trust_code=network.trust_code)
-    out = out or o.free_path(None, folder_name(f"{card_of(start).title}-{corpus.dataset.name}"))
-    trained = teach(start, copy.deepcopy, corpus, tuition, out)
+    default = folder_name(f"{card_of(start).title}-{corpus.dataset.name}")
+    with training.joined():
+        out = cluster.on_first(partial(o.own_path, out, default))
+        trained = teach(start, copy_model, corpus, tuition, out)
     split, found, facts = corpus.dataset.held_out, corpus.score(trained.model), totals(trained.model)
     images = len(corpus.task(trained.model))
     facts |= found | {

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 
@@ -9,21 +10,37 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from compress.card import card_of, preprocess_of
+from compress.card import Preprocess, card_of, preprocess_of
 from compress.console import say
 from compress.data import open_dataset
+from compress.data.dataset import Sample
 from compress.data.pixels import Pixels
 from compress.graph.layout import layout_for
 from compress.tasks import task_for
 from compress.tasks.base import Scores, Task
 
 CALIBRATION_PIXELS = 1 << 23
+FEWEST_CALIBRATION, MOST_CALIBRATION = 16, 1024  # images
+
+
+def _content_digest(sample: Sample) -> bytes:
+    if isinstance(sample.image, np.ndarray):
+        return hashlib.sha256(repr(sample.image.shape).encode() + sample.image.tobytes()).digest()
+    with sample.image.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def _boxes_as_text(sample: Sample) -> str:
+    """Training records hold a digest of this, so its spelling is part of their format."""
+    boxes = [f"Box(label={box.label!a}, corners={box.corners!a}, ignore={box.ignore!a})" for box in sample.boxes]
+    return f"({boxes[0]},)" if len(boxes) == 1 else f"({', '.join(boxes)})"
 
 
 class Corpus:
     def __init__(self, data: str | Path) -> None:
         self.dataset = open_dataset(data)
-        self._tasks: dict[object, Task] = {}
+        self._tasks: dict[tuple[str, str, Preprocess | None, object], Task] = {}
+        self._calibration: dict[Preprocess, Pixels] = {}
         say(self.dataset.summary())
 
     def task(self, model: nn.Module, split: str | None = None) -> Task:
@@ -45,13 +62,22 @@ class Corpus:
         task = self.task(model, split)
         return task.score(task.predict(model))
 
-    def calibration(self, model: nn.Module, most: int = 1024) -> Tensor:
-        """The same training images each time, as the network sees them: as many as a fixed budget of pixels allows."""
-        samples, preprocess = self.dataset.split("train"), preprocess_of(model)
-        count = min(most, max(16, CALIBRATION_PIXELS // math.prod(preprocess.size)))
+    def _calibration_pixels(self, preprocess: Preprocess) -> tuple[Pixels, Tensor]:
+        """Decoded images, and the places among them of those that calibrate."""
+        samples = self.dataset.split("train")
+        count = np.clip(CALIBRATION_PIXELS // math.prod(preprocess.size), FEWEST_CALIBRATION, MOST_CALIBRATION)
         chosen = np.random.default_rng(0).permutation(len(samples))[:count]
-        pixels = Pixels.decode([samples[index].image for index in chosen], preprocess)
-        images = pixels.inputs(torch.arange(len(pixels)))
+        for (split, _, decoded_for, _), task in self._tasks.items():
+            if (split, decoded_for) == ("train", preprocess):
+                return task.pixels, torch.from_numpy(chosen)
+        if preprocess not in self._calibration:
+            self._calibration[preprocess] = Pixels.decode([samples[index].image for index in chosen], preprocess)
+        return self._calibration[preprocess], torch.arange(len(chosen))
+
+    def calibration(self, model: nn.Module, most: int = MOST_CALIBRATION) -> Tensor:
+        """The same training images each time, as the network sees them: as many as a fixed budget of pixels allows."""
+        pixels, places = self._calibration_pixels(preprocess_of(model))
+        images = pixels.inputs(places[:most])
         return images.contiguous(memory_format=layout_for(model, images[:2]))
 
     def quantisation_images(self, model: nn.Module) -> Tensor:
@@ -59,12 +85,21 @@ class Corpus:
         return self.calibration(model, 128)
 
     @cached_property
-    def fingerprint(self) -> str:
+    def listing(self) -> str:
         """Changes when an image is added, removed, moved to another split, relabelled or saved at another length."""
         digest = hashlib.sha256()
         for split, samples in self.dataset.splits.items():
             for sample in samples:
                 image = sample.image
-                content = image.tobytes() if isinstance(image, np.ndarray) else b"%d" % image.stat().st_size
-                digest.update(ascii((split, sample.key, sample.label, sample.boxes)).encode() + content)
+                digest.update(f"({split!a}, {sample.key!a}, {sample.label!a}, {_boxes_as_text(sample)})".encode())
+                digest.update(image.tobytes() if isinstance(image, np.ndarray) else b"%d" % image.stat().st_size)
+        return digest.hexdigest()[:16]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with the listing, and with any byte of any image."""
+        digest = hashlib.sha256(self.listing.encode())
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            for samples in self.dataset.splits.values():
+                digest.update(b"".join(pool.map(_content_digest, samples)))
         return digest.hexdigest()[:16]

@@ -4,14 +4,15 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from compress.card import card_of, example_for, preprocess_of
 from compress.console import say
 from compress.graph.counts import count
 from compress.measure.corpus import Corpus
 from compress.store.folder import fingerprint
-from compress.store.results import Entry, Protocol, Run
+from compress.store.results import Entry, Protocol, Run, Score
+from compress.tasks.base import Forward, Task
 
 
 def entry_for(name: str, model: nn.Module, **known: Any) -> Entry:
@@ -32,17 +33,33 @@ def entry_for(name: str, model: nn.Module, **known: Any) -> Entry:
     )
 
 
+def _jackknife(task: Task, predictions: Tensor) -> list[float]:
+    return [round(value, 3) for value in task.jackknife(predictions)]
+
+
+def score_of(forward: Forward, task: Task) -> Score:
+    predictions = task.predict(forward)
+    return Score(value=task.headline(predictions), jackknife=_jackknife(task, predictions))
+
+
 def run_for(model: nn.Module, corpus: Corpus, seed: int = 0, **known: Any) -> Run:
-    """Scored in PyTorch, on the held-out split."""
-    task = corpus.task(model)
+    """Scored in PyTorch, on the held-out split and on val."""
+    task, validation = corpus.task(model), corpus.validation(model)
     predictions = task.predict(model)
-    jackknife = [round(value, 3) for value in task.jackknife(predictions)]
-    return Run(seed=seed, scores=task.score(predictions), jackknife=jackknife, **known)
+    val = score_of(model, validation) if validation else None
+    return Run(seed=seed, scores=task.score(predictions), jackknife=_jackknife(task, predictions), val=val, **known)
 
 
 def protocol_for(model: nn.Module, corpus: Corpus, schedule: str = "") -> Protocol:
     task, dataset = corpus.task(model), corpus.dataset
-    return Protocol(data=dataset.name, split=dataset.held_out, images=len(task), metric=task.metric, schedule=schedule)
+    return Protocol(
+        data=dataset.name,
+        split=dataset.held_out,
+        images=len(task),
+        metric=task.metric,
+        schedule=schedule,
+        fingerprint=corpus.fingerprint,
+    )
 
 
 def describe(

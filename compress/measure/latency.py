@@ -2,7 +2,7 @@
 
 import datetime
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -17,8 +17,9 @@ from compress import runtimes
 from compress.card import Record, card_of, example_for
 from compress.console import progress, say
 from compress.engines import Artefact
-from compress.errors import UserError
+from compress.errors import UserError, first_line, ran_out_of_memory
 from compress.measure.corpus import Corpus
+from compress.measure.entries import score_of
 from compress.runtimes.base import Compiled, Job, Unsupported
 from compress.store.results import Entry, Machine, Protocol, Result, Timing
 from compress.tasks.centres import decode
@@ -41,6 +42,11 @@ class Bench(Record):
         """Each runtime with each precision."""
         chosen = self.runtimes or (runtimes.default_runtime(), "onnxruntime", "openvino")
         return product(dict.fromkeys(chosen), dict.fromkeys(self.precisions))
+
+    def pairs_and_references(self) -> list[tuple[str, str]]:
+        """With the other runtimes' fp32, since a gain over their int8 means little where that is the slower."""
+        pairs = list(self.pairs())
+        return list(dict.fromkeys(pairs + [(runtime, "fp32") for runtime, _ in pairs if runtime != "native"]))
 
     def check(self, calibrated: bool) -> None:
         """Commands call this before any long work."""
@@ -81,15 +87,25 @@ def _examine(
 ) -> dict[str, Any]:
     """What can be known of an artefact besides its latency."""
     facts: dict[str, Any] = {"file_bytes": file_bytes(artefact)}
-    if corpus and card_of(job.model).trained == "all" and not bench.avx2:  # this process is not held to AVX2
-        task = corpus.task(job.model)
-        predictions = task.predict(Compiled(runtime, artefact.shape, artefact.load()))
-        facts["score"] = task.headline(predictions)
+    runs_as_timed = runtime == "native" or not bench.avx2  # only the timing processes hold a library to AVX2
+    if corpus and card_of(job.model).trained == "all" and runs_as_timed:
+        compiled = Compiled(runtime, artefact.shape, artefact.load())
+        task, validation = corpus.task(job.model), corpus.validation(job.model)
+        held_out = score_of(compiled, task)
+        facts |= {"score": held_out.value, "jackknife": held_out.jackknife}
+        if validation:
+            facts["val"] = held_out if validation is task else score_of(compiled, validation)
     if runtime == "native":
         from compress.runtimes.native.profile import profile
 
         facts["layers"] = profile(job, precision, seconds=0.2)
     return facts
+
+
+def _why_skipped(runtime: str, error: Exception) -> str:
+    if ran_out_of_memory(error):
+        return f"{runtime} ran out of memory. Use a smaller --size."
+    return str(error) if isinstance(error, UserError) else f"{runtime} failed: {first_line(error)}."
 
 
 def time_models(
@@ -104,18 +120,18 @@ def time_models(
                 say(f"Compiling {name}")
             job = bench.job(model, Path(folder, str(number)), corpus)
             decoding = _decode_ms(job) if card_of(model).task == "detect" and not brief else None
-            for runtime, precision in bench.pairs():
+            for runtime, precision in bench.pairs() if brief else bench.pairs_and_references():
                 slots.append(slot := bench.slot(name, runtime, precision))
                 try:
                     if bench.avx2 and runtime not in ("native", "openvino"):
                         raise Unsupported(f"{runtime} cannot be held to AVX2.")
                     artefact = runtimes.build(job, runtime, precision)
-                except Unsupported as error:
-                    slot["skipped"] = str(error)
-                    continue
-                if not brief:
-                    slot |= _examine(job, runtime, precision, bench, corpus, artefact) | {"decode_ms": decoding}
-                built.append((slot, artefact))
+                    if not brief:
+                        slot |= _examine(job, runtime, precision, bench, corpus, artefact) | {"decode_ms": decoding}
+                except Exception as error:  # each library has its own, and none may cost the others their results
+                    slot["skipped"] = _why_skipped(runtime, error)
+                else:
+                    built.append((slot, artefact))
         if not built:
             raise Unsupported(slots[0]["skipped"])
         environment = {"ONEDNN_MAX_CPU_ISA": "AVX2"} if bench.avx2 else {}
@@ -128,7 +144,18 @@ def time_models(
     return [Timing(**slot) for slot in slots]
 
 
-def result_of(entries: list[Entry], timings: list[Timing], bench: Bench, protocol: Protocol | None = None) -> Result:
+def result_of(
+    entries: list[Entry],
+    timings: list[Timing],
+    bench: Bench,
+    protocol: Protocol | None = None,
+    uncompressed: Sequence[Entry] = (),
+) -> Result:
     return Result(
-        date=datetime.date.today().isoformat(), machine=bench.here(), protocol=protocol, models=entries, timings=timings
+        date=datetime.date.today().isoformat(),
+        machine=bench.here(),
+        protocol=protocol,
+        models=entries,
+        timings=timings,
+        uncompressed=list(uncompressed),
     )

@@ -7,7 +7,7 @@ from statistics import fmean, median, variance
 import numpy as np
 from scipy.special import stdtrit
 
-from compress.store.results import Run
+from compress.store.results import Run, Score
 
 Samples = Sequence[Sequence[float]]  # milliseconds, one list for each process
 NEGLIGIBLE = 0.03
@@ -32,8 +32,12 @@ class Speedup(Interval):
 
 @dataclass(frozen=True)
 class Difference(Interval):
+    has_interval: bool = True  # without one, `low` and `high` only repeat the value
+
     @property
     def verdict(self) -> str:
+        if not self.has_interval:
+            return "no interval"
         return "better" if self.low > 0 else "worse" if self.high < 0 else "cannot be told apart"
 
 
@@ -64,10 +68,16 @@ def spread(samples: Samples) -> dict[str, float]:
     return {"p90_ms": p90, "p99_ms": p99, "mean100_ms": float(pooled[:100].mean())}
 
 
+def _jackknife_variance(jackknife: np.ndarray) -> float:
+    """A block that holds all of a set's boxes leaves a NaN."""
+    known = jackknife[np.isfinite(jackknife)]
+    return (len(jackknife) - 1) * float(known.var()) if len(known) > 1 else 0.0
+
+
 def _bounds(values: list[float], jackknife: np.ndarray) -> tuple[float, float, float]:
     """Two sources of chance add up: which images were held out, and, given several, the seed."""
     blocks, seeds, centre = len(jackknife), len(values), fmean(values)
-    parts = [((blocks - 1) * float(np.nanvar(jackknife)), blocks - 1)] if blocks > 1 else []
+    parts = [(_jackknife_variance(jackknife), blocks - 1)] if blocks > 1 else []
     parts += [(variance(values) / seeds, seeds - 1)] if seeds > 1 else []
     if not (total := sum(share for share, _ in parts)):
         return centre, centre, centre
@@ -76,12 +86,33 @@ def _bounds(values: list[float], jackknife: np.ndarray) -> tuple[float, float, f
     return centre, centre - margin, centre + margin
 
 
+def _paired(before: Sequence[float], after: Sequence[float]) -> np.ndarray:
+    """The jackknife of a difference. It is empty unless both were scored on the same blocks."""
+    return np.subtract(after, before) if len(before) == len(after) else np.empty(0)
+
+
 def score(runs: Sequence[Run], metric: str) -> Interval:
     return Interval(*_bounds([run.scores[metric] for run in runs], np.mean([run.jackknife for run in runs], axis=0)))
 
 
 def difference(before: Sequence[Run], after: Sequence[Run], metric: str) -> Difference:
-    """Paired by seed and by image."""
-    pairs = list(zip(before, after, strict=True))
-    jackknife = np.mean([np.subtract(new.jackknife, old.jackknife) for old, new in pairs], axis=0)
-    return Difference(*_bounds([new.scores[metric] - old.scores[metric] for old, new in pairs], jackknife))
+    """Paired by image, and by seed as far as both have seeds."""
+    pairs = list(zip(before, after, strict=False))
+    jackknife = np.mean([_paired(old.jackknife, new.jackknife) for old, new in pairs], axis=0)
+    changes = [new.scores[metric] - old.scores[metric] for old, new in pairs]
+    return Difference(*_bounds(changes, jackknife), has_interval=len(jackknife) > 1)
+
+
+def interval(single: Score) -> Interval:
+    return Interval(*_bounds([single.value], np.array(single.jackknife)))
+
+
+def change(before: Score, after: Score) -> Difference:
+    """Between two sets of weights, paired by image."""
+    jackknife = _paired(before.jackknife, after.jackknife)
+    return Difference(*_bounds([after.value - before.value], jackknife), has_interval=len(jackknife) > 1)
+
+
+def standard_error(before: Score, after: Score) -> float:
+    """Of their `change`."""
+    return _jackknife_variance(_paired(before.jackknife, after.jackknife)) ** 0.5

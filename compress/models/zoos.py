@@ -32,8 +32,7 @@ def downloading(name: str, pretrained: bool) -> Iterator[None]:
             raise
         cause = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
         raise UserError(
-            f"Could not get the pretrained weights of {name}: {cause}. "
-            "Check the connection, or pass --weights FILE."
+            f"Could not get the pretrained weights of {name}: {cause}. Check the connection, or pass --weights FILE."
         ) from error
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFont
 
+from compress.console import printable
 from compress.report.style import SETTINGS, Picture, wrapped
 
 LEAST_SIDE = 512  # smaller images are enlarged, so that labels do not hide them
@@ -30,7 +31,7 @@ def draw(image: Image.Image, boxes: Sequence[dict[str, Any]], truths: Sequence[S
     taken: list[tuple[float, float]] = []
     for box in boxes:
         left, top, right, bottom = (edge * zoom for edge in box["box"])
-        text = f"{box['label']} {box['score']:.2f}"
+        text = f"{printable(box['label'])} {box['score']:.2f}"
         length, line = font.getlength(text), 13 * unit
         corner = max(0, min(left, image.width - length)), max(0, top - line)
         while any(abs(corner[0] - x) < length and abs(corner[1] - y) < line for x, y in taken):

@@ -7,6 +7,7 @@ from typing import Any
 
 import jinja2
 
+from compress.console import printable
 from compress.report.table import Cell, Table
 
 _LATEX = {
@@ -27,18 +28,19 @@ _LATEX = {
 
 def latex(text: str) -> str:
     """pdfLaTeX stops at a character beyond Latin, so those are spelt as code points."""
-    return "".join(_LATEX.get(each, each if each < "ſ" else f"U+{ord(each):04X}") for each in " ".join(text.split()))
+    return "".join(_LATEX.get(each, each if each < "ſ" else f"U+{ord(each):04X}") for each in printable(text))
 
 
 def markdown(text: str) -> str:
-    escaped = re.sub(r"[\\`*_\[\]|~$#]", r"\\\g<0>", " ".join(text.split()))
+    escaped = re.sub(r"[\\`*_\[\]|~$#]", r"\\\g<0>", printable(text).strip())
     return escaped.replace("&", "&amp;").replace("<", "&lt;")
 
 
 def _for_spreadsheet(cell: Cell) -> str | float:
     if cell.value is not None:
         return cell.value
-    return f"'{cell.text}" if cell.text.lstrip().startswith(("=", "+", "-", "@")) else cell.text
+    text = printable(cell.text)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def as_csv(table: Table) -> str:
@@ -50,11 +52,11 @@ def as_csv(table: Table) -> str:
 
 def render(suffix: str, **content: Any) -> str:
     """Every value that a template prints is escaped for its format."""
-    escape = {"md": markdown, "tex": latex}.get(suffix)
+    escape = {"md": markdown, "tex": latex, "html": printable}[suffix]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("compress.report"),
-        autoescape=escape is None,
-        finalize=(lambda value: escape(str(value))) if escape else None,
+        autoescape=suffix == "html",
+        finalize=lambda value: escape(str(value)),
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,

@@ -7,7 +7,8 @@ import pandas as pd
 
 from compress.report.reading import Reading, Timed, gain, identity
 from compress.report.table import Cell, Table, number, ratio
-from compress.store.results import Entry, Result
+from compress.report.tables import score_cell
+from compress.store.results import Entry, Machine, Protocol, Result
 
 
 def distinct(name: str, taken: Iterable[str]) -> str:
@@ -18,16 +19,64 @@ def distinct(name: str, taken: Iterable[str]) -> str:
     return candidate
 
 
+def _same_machine(first: Machine, second: Machine) -> bool:
+    """Two that are described alike are told apart only by --label."""
+    ignored = {"libraries", "os"}
+    return first.model_dump(exclude=ignored) == second.model_dump(exclude=ignored)
+
+
+def _same_images(first: Protocol | None, second: Protocol | None) -> bool:
+    if first is None or second is None:
+        return True
+    if first.fingerprint and second.fingerprint:
+        return first.fingerprint == second.fingerprint
+    return all(getattr(first, name) == getattr(second, name) for name in ("data", "split", "images", "metric"))
+
+
+def _joined(reading: Reading, later: Result) -> Reading:
+    """Another measurement from the same machine. Its models are renamed where needed, and keep their own baseline."""
+    first, names = reading.result, dict[str, str]()
+    taken = [entry.name for entry in (*first.models, *first.uncompressed)]
+    for entry in (*later.models, *later.uncompressed):
+        names[entry.name] = distinct(entry.name, [*taken, *names.values()])
+
+    def renamed(entries: list[Entry]) -> list[Entry]:
+        return [entry.model_copy(update={"name": names[entry.name]}) for entry in entries]
+
+    both = {
+        "protocol": first.protocol or later.protocol,
+        "models": first.models + renamed(later.models),
+        "uncompressed": first.uncompressed + renamed(later.uncompressed),
+        "timings": first.timings + [each.model_copy(update={"model": names[each.model]}) for each in later.timings],
+    }
+    baselines = {names[entry.name]: names[later.models[0].name] for entry in later.models}
+    return Reading(first.model_copy(update=both), {**reading.baselines, **baselines})
+
+
 @dataclass
 class Group:
     """Results with the same baseline, input size, threads and batch."""
 
+    results: list[Result] = field(default_factory=list)
     readings: dict[str, Reading] = field(default_factory=dict)  # by machine
     names: dict[object, str] = field(default_factory=dict)  # two models that differ never share a name here
 
+    def _name_of(self, machine: Machine) -> str:
+        known = (name for name, reading in self.readings.items() if _same_machine(reading.result.machine, machine))
+        return next(known, distinct(machine.name, self.readings))
+
+    def takes(self, result: Result) -> bool:
+        """One machine's scores stand in one table, so they must be of the same images."""
+        earlier = self.readings.get(self._name_of(result.machine))
+        alike = _conditions(result) == _conditions(self.results[0])
+        return alike and (earlier is None or _same_images(earlier.result.protocol, result.protocol))
+
     def add(self, result: Result) -> None:
-        self.readings[distinct(result.machine.name, self.readings)] = Reading(result)
-        for entry in result.models:
+        self.results.append(result)
+        machine = self._name_of(result.machine)
+        earlier = self.readings.get(machine)
+        self.readings[machine] = _joined(earlier, result) if earlier else Reading(result)
+        for entry in self.readings[machine].models:
             if (key := (entry.name, identity(entry))) not in self.names:
                 self.names[key] = distinct(entry.name, self.names.values())
 
@@ -54,12 +103,18 @@ class Group:
         return list(dict.fromkeys(key[1:] for reading in self.readings.values() for key in reading.timed))
 
 
+def _conditions(result: Result) -> object:
+    return identity(result.models[0]), {(timing.threads, timing.batch) for timing in result.timings}
+
+
 def comparable(results: Iterable[Result]) -> list[Group]:
-    groups: dict[object, Group] = {}
+    groups: list[Group] = []
     for result in results:
-        key = identity(result.models[0]), frozenset((timing.threads, timing.batch) for timing in result.timings)
-        groups.setdefault(key, Group()).add(result)
-    return list(groups.values())
+        group = next((group for group in groups if group.takes(result)), None)
+        if group is None:
+            groups.append(group := Group())
+        group.add(result)
+    return groups
 
 
 def _ranking_notes(group: Group, runtime: str, precision: str) -> list[str]:
@@ -85,7 +140,12 @@ def across(group: Group) -> Iterator[Table]:
         times, speedups = list[dict[str, Cell | str]](), list[dict[str, Cell | str]]()
         for machine, models in group.timings(runtime, precision).items():
             gains = {name: group.readings[machine].method_gain(timed) for name, (_, timed) in models.items()}
-            times.append({"CPU": machine} | {f"{name} (ms)": number(timed.ms) for name, (_, timed) in models.items()})
+            times.append({"CPU": machine})
+            for name, (_, timed) in models.items():
+                times[-1] |= {
+                    f"{name} (ms)": number(timed.ms),
+                    f"{name} score": score_cell(group.readings[machine], timed),
+                }
             speedups.append({"CPU": machine} | {f"{name} gain": ratio(value) for name, value in gains.items()})
         name, title = f"{runtime}-{precision}", f"on {runtime}, {precision}"
         notes = _ranking_notes(group, runtime, precision) if len(times) > 1 else []

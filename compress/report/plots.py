@@ -13,8 +13,10 @@ from matplotlib.ticker import MaxNLocator
 from compress.measure import statistics
 from compress.measure.statistics import Interval
 from compress.report.machines import Group
-from compress.report.reading import METRICS, NATIVE, Reading
+from compress.report.reading import NATIVE, Reading, Timed, fastest
 from compress.report.style import COLOURS, SETTINGS, Picture, chart, legend, looks, wrapped
+from compress.report.tables import score_cell
+from compress.store.results import METRICS, Entry
 
 MOST_BARS = 12  # groups of them
 MOST_CLASSES = 12
@@ -39,6 +41,15 @@ def _fills(reading: Reading, precision: str) -> dict[str, Line2D]:
     return {"filled: native": Line2D([], [], **dot), "hollow: best other runtime": Line2D([], [], **dot | HOLLOW)}
 
 
+def _plotted(reading: Reading, entry: Entry, precision: str) -> list[tuple[Timed, dict[str, Any]]]:
+    """The model on native and on its best other runtime at this precision, each with its fill. Neither is broken."""
+    lead = reading.lead(entry, precision)
+    other = fastest(timed for timed in reading.peers(entry, precision) if timed.timing.precision == precision)
+    fills = HOLLOW if _fills(reading, precision) else {}
+    native = [(lead, dict[str, Any]())] if lead and lead is not other else []
+    return native + ([(other, fills)] if other else [])
+
+
 def accuracy_against_latency(reading: Reading, precision: str) -> Axes:
     title = f"{reading.subject}: accuracy against latency, {precision}"
     axes, points = (
@@ -48,16 +59,18 @@ def accuracy_against_latency(reading: Reading, precision: str) -> Axes:
         [],
     )
     for entry, look in zip(reading.models, looks(reading.models), strict=True):
-        lead, other = reading.lead(entry, precision), reading.best_other(entry, precision)
-        for timed, fill in ((lead, {}), (None if other is lead else other, HOLLOW)):
-            if timed and entry.runs and (score := reading.score(entry, timed)) is not None:
-                arms = _arms(timed.latency), _arms(statistics.score(entry.runs, reading.metric))
-                axes.errorbar(timed.ms, score, arms[1], arms[0], elinewidth=0.6, markersize=7, **look | fill)
-                points.append((timed.ms, score))
+        for timed, fill in _plotted(reading, entry, precision):
+            if score := reading.artefact_score(timed):
+                arms: dict[str, Any] = {"xerr": _arms(timed.latency), "yerr": _arms(statistics.interval(score))}
+                axes.errorbar(timed.ms, score.value, elinewidth=0.6, markersize=7, **arms | look | fill)
+                points.append((timed.ms, score.value))
     frontier = [(ms, score) for ms, score in sorted(points) if not any(a < ms and b >= score for a, b in points)]
     (line,) = axes.step(*np.reshape(frontier, (-1, 2)).T, where="post", color="#777777", ls="--", lw=1, zorder=1)
     axes.set_xlim(left=0)
-    legend(axes, _keys(reading) | _fills(reading, precision) | {"frontier": line})
+    keys = _keys(reading) | _fills(reading, precision) | {"frontier": line}
+    if reading.reference and (level := reading.model_score(reading.reference)):
+        keys[f"{reading.reference.name} in PyTorch"] = axes.axhline(level.value, color="#777777", ls=":", lw=1)
+    legend(axes, keys)
     return axes
 
 
@@ -78,12 +91,8 @@ def accuracy_against_macs(reading: Reading) -> Axes:
 def macs_against_latency(reading: Reading, precision: str) -> Axes:
     axes = chart(f"{reading.subject}: latency against MACs, {precision}", "MACs (M)", "median latency (ms)")
     for entry, look in zip(reading.models, looks(reading.models), strict=True):
-        lead, other = reading.lead(entry, precision), reading.best_other(entry, precision)
-        for timed, fill in ((lead, {}), (None if other is lead else other, HOLLOW)):
-            if timed:
-                axes.errorbar(
-                    entry.macs / 1e6, timed.ms, _arms(timed.latency), elinewidth=0.6, markersize=7, **look | fill
-                )
+        for timed, fill in _plotted(reading, entry, precision):
+            axes.errorbar(entry.macs / 1e6, timed.ms, _arms(timed.latency), elinewidth=0.6, markersize=7, **look | fill)
     keys = _keys(reading) | _fills(reading, precision)
     if lead := reading.lead(reading.baseline, precision):
         keys["if time followed MACs"] = axes.plot([0, reading.baseline.macs / 1e6], [0, lead.ms], ":", color="#777777")[
@@ -96,7 +105,7 @@ def macs_against_latency(reading: Reading, precision: str) -> Axes:
 
 def latency_bars(group: Group, precision: str) -> Axes:
     rows = [
-        (f"{wrapped(machine, 30)}\n{runtime}" if len(group.readings) > 1 else runtime, models)
+        (f"{wrapped(machine, 30)}\n{runtime}" if len(group.readings) > 1 else runtime, group.readings[machine], models)
         for runtime, each in group.settings
         if each == precision
         for machine, models in group.timings(runtime, precision).items()
@@ -105,16 +114,22 @@ def latency_bars(group: Group, precision: str) -> Axes:
     title = f"{group.main.subject}: latency, {precision}" + f" (the first {len(shown)} of {len(rows)})" * (
         shown != rows
     )
-    axes = chart(title, "median latency (ms)", "", max(4, 1 + len(shown) * min(1.2, max(0.8, 0.13 * len(names)))))
-    entries = {name: entry for _, models in rows for name, (entry, _) in models.items()}
+    scored = f", and after each bar its {METRICS[group.main.metric]}" if group.main.scored else ""
+    axes = chart(
+        title, f"median latency (ms){scored}", "", max(4, 1 + len(shown) * min(1.2, max(0.8, 0.13 * len(names))))
+    )
+    entries = {name: entry for *_, models in rows for name, (entry, _) in models.items()}
     colours = {name: look["color"] for name, look in zip(entries, looks(list(entries.values())), strict=True)}
-    for place, (_, models) in enumerate(shown):
+    for place, (_, reading, models) in enumerate(shown):
         for name, (_, timed) in models.items():
             y, colour = place + 0.8 * ((names.index(name) + 0.5) / len(names) - 0.5), colours[name]
             keys[name] = axes.barh(
                 y, timed.ms, 0.7 / len(names), xerr=_arms(timed.latency), color=colour, ecolor="#777777"
             )
-    axes.set_yticks(range(len(shown)), [label for label, _ in shown])
+            if (score := score_cell(reading, timed)).value is not None:
+                axes.bar_label(keys[name], [score.text], padding=3, fontsize=7)
+    axes.set_yticks(range(len(shown)), [label for label, *_ in shown])
+    axes.margins(x=0.15)
     axes.invert_yaxis()
     axes.yaxis.grid(False)
     legend(axes, keys)
@@ -142,8 +157,8 @@ def training_curves(reading: Reading) -> Axes | None:
         {},
     )
     for entry, look in zip(reading.models, looks(reading.models), strict=True):
-        if entry.runs and entry.runs[0].history and "val" in entry.runs[0].history[0]:
-            curve = np.mean([[epoch["val"] for epoch in run.history] for run in entry.runs], axis=0)
+        curves = [[epoch["val"] for epoch in run.history if "val" in epoch] for run in entry.runs]
+        if curve := [np.mean(scores) for scores in zip(*curves, strict=False)]:
             keys[entry.name] = axes.plot(np.arange(len(curve)) + 1, curve, lw=1.2, markersize=4, **look)[0]
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     legend(axes, keys)

@@ -1,38 +1,36 @@
 """A result file with its statistics worked out."""
 
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
-from typing import Any
 
 from compress.measure import statistics
 from compress.measure.statistics import Difference, Interval, Speedup
-from compress.store.results import Entry, Result, Timing
+from compress.store.results import BASELINE, METRICS, ORIGINAL, Entry, Result, Run, Score, Timing
 
 NATIVE = "native"
-METRICS = {
-    "top1": "top-1",
-    "top5": "top-5",
-    "map50": "mAP50",
-    "map": "mAP50–95",
-    "map_voc07": "VOC07",
-    "map_voc": "VOC",
-}
+BROKEN = 2.0  # the points that an artefact may lose against its own model, and still stand for that model
 
 
 @dataclass(frozen=True)
 class Timed:
     timing: Timing
     latency: Interval
+    baseline: str  # of the measurement that it was part of
 
     @property
     def ms(self) -> float:
         return self.latency.value
 
+    @property
+    def title(self) -> str:
+        return f"{self.timing.model} on {self.timing.runtime} in {self.timing.precision}"
+
 
 def gain(before: Timed | None, after: Timed | None) -> Speedup | None:
-    if before is None or after is None or before is after:
+    """Only samples that were taken side by side can be paired."""
+    if before is None or after is None or before is after or before.baseline != after.baseline:
         return None
     return statistics.speedup(before.timing.samples_ms, after.timing.samples_ms)
 
@@ -42,31 +40,41 @@ def identity(entry: Entry) -> tuple[object, ...]:
     return entry.source, entry.form, entry.methods, entry.size, entry.params, entry.macs
 
 
-def _fastest(candidates: Iterable[Timed]) -> Timed | None:
+def fastest(candidates: Iterable[Timed]) -> Timed | None:
     return min(candidates, key=lambda timed: timed.ms, default=None)
-
-
-def _plain(interval: Speedup | Difference | None) -> dict[str, Any] | None:
-    return asdict(interval) | {"verdict": interval.verdict} if interval else None
 
 
 @dataclass(frozen=True)
 class Reading:
     result: Result
+    # By model, where one machine's separate measurements are read together. By default, all have the first model.
+    baselines: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def timed(self) -> dict[tuple[str, str, str], Timed]:
         """By model, runtime and precision."""
-        timings = (timing for timing in self.result.timings if timing.samples_ms)
-        return {(t.model, t.runtime, t.precision): Timed(t, statistics.latency(t.samples_ms)) for t in timings}
+        return {
+            (timing.model, timing.runtime, timing.precision): Timed(
+                timing, statistics.latency(timing.samples_ms), self.baseline_of(timing.model).name
+            )
+            for timing in self.result.timings
+            if timing.samples_ms
+        }
 
     @property
     def models(self) -> list[Entry]:
         return self.result.models
 
+    @cached_property
+    def by_name(self) -> dict[str, Entry]:
+        return {entry.name: entry for entry in self.models}
+
     @property
     def baseline(self) -> Entry:
         return self.models[0]
+
+    def baseline_of(self, model: str) -> Entry:
+        return self.by_name[self.baselines.get(model, self.baseline.name)]
 
     @property
     def subject(self) -> str:
@@ -81,79 +89,131 @@ class Reading:
         return self.result.protocol.metric if self.result.protocol else ""
 
     @property
+    def split(self) -> str:
+        """That scores are reported on."""
+        return self.result.protocol.split if self.result.protocol else ""
+
+    @property
     def precisions(self) -> list[str]:
         return list(dict.fromkeys(precision for *_, precision in self.timed))
 
     def runtimes(self, precision: str) -> list[str]:
         return list(dict.fromkeys(timing.runtime for timing in self.result.timings if timing.precision == precision))
 
-    def best_other(self, entry: Entry, precision: str) -> Timed | None:
-        keys = ((entry.name, runtime, precision) for runtime in self.runtimes(precision) if runtime != NATIVE)
-        return _fastest(self.timed[key] for key in keys if key in self.timed)
+    # Accuracy
 
-    def lead(self, entry: Entry, precision: str) -> Timed | None:
-        """The timing that stands for a model: native's, or else the best there is."""
-        return self.timed.get((entry.name, NATIVE, precision)) or self.best_other(entry, precision)
-
-    def method_gain(self, timed: Timed | None) -> Speedup | None:
-        if timed is None:
-            return None
-        return gain(self.timed.get((self.baseline.name, timed.timing.runtime, timed.timing.precision)), timed)
-
-    def gains(self, entry: Entry, precision: str) -> dict[str, Speedup | None]:
-        lead = self.lead(entry, precision)
-        return {
-            "method": self.method_gain(lead),
-            "runtime": gain(self.best_other(entry, precision), lead),
-            "total": gain(self.best_other(self.baseline, precision), lead),
-        }
+    @cached_property
+    def has_val(self) -> bool:
+        """If not, choices can only be made on the split that is reported."""
+        entries = [*self.scored, *self.result.uncompressed]
+        return bool(entries) and all(run.val for entry in entries for run in entry.runs)
 
     def scores(self, entry: Entry) -> dict[str, float]:
-        """Means over the seeds."""
-        names = [name for name in METRICS if entry.runs and name in entry.runs[0].scores]
+        """In PyTorch, as means over the seeds."""
+        names = [name for name in METRICS if entry.runs and all(name in run.scores for run in entry.runs)]
         return {name: fmean(run.scores[name] for run in entry.runs) for name in names}
 
+    def model_score(self, entry: Entry, *, to_choose: bool = False) -> Score | None:
+        """In PyTorch, of the weights that were timed, which are the first seed's. `to_choose` asks for val's."""
+        if not entry.runs:
+            return None
+        run = entry.runs[0]
+        return run.val if to_choose and self.has_val else Score(value=run.scores[self.metric], jackknife=run.jackknife)
+
+    def artefact_score(self, timed: Timed, *, to_choose: bool = False) -> Score | None:
+        """An fp32 artefact that was not scored itself has its model's score, and a quantised one has none."""
+        timing = timed.timing
+        if to_choose and self.has_val:
+            own = timing.val
+        else:
+            own = None if timing.score is None else Score(value=timing.score, jackknife=timing.jackknife)
+        if own is None and timing.precision == "fp32":
+            return self.model_score(self.by_name[timing.model], to_choose=to_choose)
+        return own
+
     def score(self, entry: Entry, timed: Timed | None) -> float | None:
-        """At fp32 the mean over the seeds. Quantised, that of the artefact itself, which is the first seed's."""
-        if timed and timed.timing.precision != "fp32":
-            return timed.timing.score
-        return self.scores(entry).get(self.metric)
+        """The artefact's own, or without one the model's mean over the seeds."""
+        if timed is None:
+            return self.scores(entry).get(self.metric)
+        own = self.artefact_score(timed)
+        return own.value if own else None
 
-    def difference(self, before: Entry, after: Entry) -> Difference | None:
-        comparable = before is not after and len(before.runs) == len(after.runs) > 0
-        return statistics.difference(before.runs, after.runs, self.metric) if comparable else None
+    def is_broken(self, timed: Timed) -> bool:
+        """Whether it clearly lost its model's accuracy. Doubt counts for it: dropping a sound peer inflates a gain."""
+        model = self.model_score(self.by_name[timed.timing.model], to_choose=True)
+        artefact = self.artefact_score(timed, to_choose=True)
+        if model is None or artefact is None:
+            return False
+        change = statistics.change(model, artefact)
+        return change.value < -BROKEN and change.high < 0
 
-    def fastest_within(self, loss: float) -> tuple[Entry, Timed] | None:
-        """Among all runtimes and precisions. Without scores, the fastest of all."""
-        floor, entries = self.score(self.baseline, None), {entry.name: entry for entry in self.models}
+    def _original_by_its_score(self) -> list[Entry]:
+        """A study's result may know the original only by the score that its baseline started from."""
+        baseline = self.baseline
+        if self.result.uncompressed or self.has_val or baseline.name != BASELINE or not baseline.runs:
+            return []
+        if (start := baseline.runs[0].start) is None:
+            return []
+        run = Run(seed=0, scores={self.metric: start}, jackknife=[])
+        return [baseline.model_copy(update={"name": ORIGINAL, "runs": [run], "weights": None})]
 
-        def good(timed: Timed) -> bool:
-            score = self.score(entries[timed.timing.model], timed)
-            return floor is None or (score is not None and score >= floor - loss)
+    @cached_property
+    def uncompressed(self) -> list[Entry]:
+        """The scored models that have had no method applied which the baseline has not."""
+        entries = [*self.models, *self.result.uncompressed, *self._original_by_its_score()]
+        return [entry for entry in entries if entry.runs and entry.methods in ((), self.baseline.methods)]
 
-        best = _fastest(filter(good, self.timed.values()))
-        return (entries[best.timing.model], best) if best else None
+    def best_uncompressed(self, *, to_choose: bool) -> Entry | None:
+        scores = [(entry, self.model_score(entry, to_choose=to_choose)) for entry in self.uncompressed]
+        return max(scores, key=lambda pair: pair[1].value if pair[1] else 0)[0] if scores else None
 
-    def _latency_json(self, timing: Timing) -> dict[str, Any]:
-        facts = timing.model_dump(exclude={"model", "samples_ms", "layers"}, exclude_none=True)
-        if timed := self.timed.get((timing.model, timing.runtime, timing.precision)):
-            facts |= {"median_ms": timed.ms, **statistics.spread(timing.samples_ms)}
-            facts |= {"method_gain": _plain(self.method_gain(timed))}
-        return facts
+    @cached_property
+    def reference(self) -> Entry | None:
+        """What every loss of accuracy is measured against."""
+        return self.best_uncompressed(to_choose=True)
 
-    def as_json(self) -> dict[str, Any]:
-        models = [
-            entry.model_dump(mode="json", exclude={"runs"}, exclude_none=True)
-            | self.scores(entry)
-            | {
-                "score_difference": _plain(self.difference(self.baseline, entry)),
-                "latency": [self._latency_json(timing) for timing in self.result.timings if timing.model == entry.name],
-                "gains": {
-                    precision: {kind: _plain(value) for kind, value in self.gains(entry, precision).items()}
-                    for precision in self.precisions
-                },
-            }
-            for entry in self.models
+    def difference(self, before: Entry | None, after: Entry) -> Difference | None:
+        if before is None or before is after or not (before.runs and after.runs):
+            return None
+        return statistics.difference(before.runs, after.runs, self.metric)
+
+    # Speed
+
+    def peers(self, entry: Entry, precision: str) -> list[Timed]:
+        """The model on the runtimes other than native, at this precision or in fp32, where it kept its accuracy."""
+        return [
+            timed
+            for (model, runtime, own), timed in self.timed.items()
+            if model == entry.name and runtime != NATIVE and own in (precision, "fp32") and not self.is_broken(timed)
         ]
-        protocol = self.result.protocol.model_dump() if self.result.protocol else {}
-        return {"date": self.result.date, "machine": self.result.machine.model_dump(), **protocol, "models": models}
+
+    def best_other(self, entry: Entry, precision: str) -> Timed | None:
+        return fastest(self.peers(entry, precision))
+
+    def lead(self, entry: Entry, precision: str) -> Timed | None:
+        """The timing that stands for a model at this precision: native's, or else the best there is."""
+        sound = [timed for timed in self.peers(entry, precision) if timed.timing.precision == precision]
+        native = self.timed.get((entry.name, NATIVE, precision))
+        return native if native and not self.is_broken(native) else fastest(sound)
+
+    def references(self, timed: Timed) -> dict[str, list[Timed]]:
+        """For each kind of gain, the artefacts that it is measured against. The fastest of them counts."""
+        model, runtime, precision = timed.timing.model, timed.timing.runtime, timed.timing.precision
+        baseline = self.baseline_of(model)
+        alike = self.timed.get((baseline.name, runtime, precision))
+        return {
+            "method": [alike] if alike and not self.is_broken(alike) else [],
+            "runtime": self.peers(self.by_name[model], precision) if runtime == NATIVE else [],
+            "total": self.peers(baseline, precision),
+        }
+
+    def gains_of(self, timed: Timed | None) -> dict[str, Speedup | None]:
+        if timed is None or self.is_broken(timed):
+            return dict.fromkeys(("method", "runtime", "total"))
+        return {kind: gain(fastest(references), timed) for kind, references in self.references(timed).items()}
+
+    def method_gain(self, timed: Timed | None) -> Speedup | None:
+        return self.gains_of(timed)["method"]
+
+    def gains(self, entry: Entry, precision: str) -> dict[str, Speedup | None]:
+        return self.gains_of(self.lead(entry, precision))

@@ -12,6 +12,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from compress.console import printable
 from compress.store.results import Entry
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
@@ -54,7 +55,7 @@ def looks(entries: Sequence[Entry]) -> list[dict[str, Any]]:
 
 
 def wrapped(text: str, width: int = 24) -> str:
-    return textwrap.fill(text, width, max_lines=3, placeholder="…")
+    return textwrap.fill(printable(text), width, max_lines=3, placeholder="…")
 
 
 def chart(title: str, x: str, y: str, height: float = 4.0) -> Axes:

@@ -1,7 +1,7 @@
 """A table in no particular format, and the cells that go in it."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from compress.measure.statistics import Difference, Speedup
@@ -35,9 +35,8 @@ def ratio(speedup: Speedup | None) -> Cell:
 def points(difference: Difference | None) -> Cell:
     if difference is None:
         return BLANK
-    return Cell(
-        f"{difference.value:+.1f} ({difference.low:+.1f} to {difference.high:+.1f})", round(difference.value, 4)
-    )
+    bounds = f"{difference.low:+.1f} to {difference.high:+.1f}" if difference.has_interval else "no interval"
+    return Cell(f"{difference.value:+.1f} ({bounds})", round(difference.value, 4))
 
 
 @dataclass
@@ -59,6 +58,11 @@ class Table:
         cells = [[record.get(heading, BLANK) for heading in header] for record in records]
         rows = [[cell if isinstance(cell, Cell) else Cell(cell) for cell in row] for row in cells]
         return cls(name, title, header, rows, [note for note in notes if note], keys)
+
+    def with_text(self, change: Callable[[str], str]) -> "Table":
+        rows = [[cell._replace(text=change(cell.text)) for cell in row] for row in self.rows]
+        header, notes = list(map(change, self.header)), list(map(change, self.notes))
+        return replace(self, title=change(self.title), header=header, rows=rows, notes=notes)
 
     @property
     def numeric(self) -> list[bool]:

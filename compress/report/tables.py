@@ -6,9 +6,9 @@ from statistics import fmean
 from typing import Any
 
 from compress.measure import statistics
-from compress.report.reading import METRICS, Reading
+from compress.report.reading import BROKEN, Reading, Timed, fastest
 from compress.report.table import BLANK, Cell, Table, number, points, ratio
-from compress.store.results import Layer
+from compress.store.results import METRICS, Entry, Layer
 
 MEGA = 1e6
 
@@ -23,44 +23,61 @@ def conditions(reading: Reading) -> str:
     if result.timings:
         threads, batch = result.timings[0].threads, result.timings[0].batch
         parts.append(f"batch {batch} on {threads} thread{'s' * (threads > 1)} of {result.machine.name}")
+    for baseline in dict.fromkeys(reading.baselines.values()):
+        if baseline != reading.baseline.name:
+            apart = ", ".join(name for name, own in reading.baselines.items() if own == baseline)
+            parts.append(f"measured separately, with gains against {baseline}: {apart}")
     return "; ".join(filter(None, parts)) + "."
 
 
-def answer(reading: Reading, loss: float) -> str:
-    """The one sentence that a reader came for."""
-    score = reading.score(reading.baseline, None)
-    limit = f" within {loss:g} point{'s' * (loss != 1)} of {reading.baseline.name}'s {METRICS.get(reading.metric)}"
-    opening = f"Fastest{'' if score is None else limit}"
-    if not (found := reading.fastest_within(loss)):
-        return f"{opening}: nothing that was timed."
-    entry, timed = found
-    text = (
-        f"{opening}: {entry.name} on {timed.timing.runtime} in {timed.timing.precision}, at {number(timed.ms).text} ms"
-    )
-    if score is not None:
-        text += f" and {reading.score(entry, timed):.1f} against {score:.1f}"
-    total = reading.gains(entry, timed.timing.precision)["total"]
-    leads = total and timed is reading.lead(entry, timed.timing.precision)
-    return f"{text}. Total gain: {ratio(total).text}." if leads else f"{text}."
+def score_cell(reading: Reading, timed: Timed | None) -> Cell:
+    score = reading.artefact_score(timed) if timed else None
+    cell = number(score.value if score else None, 1)
+    return cell._replace(text=f"{cell.text} broken") if timed and reading.is_broken(timed) else cell
 
 
 def comparison(reading: Reading, precision: str) -> Table:
-    records = []
+    records, any_broken = [], False
     for entry in reading.models:
         lead = reading.lead(entry, precision)
         record: dict[str, Cell | str] = {
             "model": entry.name,
             "params (M)": number(entry.params, per=MEGA),
             "MACs (M)": number(entry.macs, per=MEGA),
-            METRICS.get(reading.metric, ""): number(reading.score(entry, lead), 1),
         }
         for runtime in reading.runtimes(precision):
             timed = reading.timed.get((entry.name, runtime, precision))
             record[f"{runtime} (ms)"] = number(timed.ms if timed else None)
+            record[f"{runtime} {METRICS.get(reading.metric)}"] = score_cell(reading, timed)
+            any_broken |= bool(timed and reading.is_broken(timed))
         records.append(record | {"decoding (ms)": number(lead.timing.decode_ms if lead else None)})
     skipped = (timing for timing in reading.result.timings if timing.skipped and timing.precision == precision)
-    notes = dict.fromkeys(f"No {timing.runtime} time: {timing.skipped}" for timing in skipped)
+    notes = list(dict.fromkeys(f"No {timing.runtime} time: {timing.skipped}" for timing in skipped))
+    if any_broken:
+        notes.append(
+            f"Broken: it scores over {BROKEN:g} points below its own model on "
+            f"{'val' if reading.has_val else reading.split}, so it is in no gain and is never recommended."
+        )
     return Table.of(f"comparison-{precision}", f"Cost and latency, {precision}", records, notes)
+
+
+def _references_note(reading: Reading, precision: str) -> str:
+    """Which artefact each gain is of, and which it is against."""
+    pairs: dict[str, dict[str, list[str]]] = {"method": {}, "runtime": {}, "total": {}}
+    for entry in reading.models:
+        if (lead := reading.lead(entry, precision)) is None:
+            continue
+        for kind, references in reading.references(lead).items():
+            if (best := fastest(references)) and best is not lead:
+                against = f"{best.timing.runtime} in {best.timing.precision}" if kind == "runtime" else best.title
+                pairs[kind].setdefault(f"{lead.timing.runtime} against {against}", []).append(entry.name)
+    sentences = []
+    for kind, models_by_pair in pairs.items():
+        several = len(models_by_pair) > 1
+        clauses = [pair + f" for {', '.join(models)}" * several for pair, models in models_by_pair.items()]
+        if clauses:
+            sentences.append(f"{kind.capitalize()}: {'; '.join(clauses)}.")
+    return " ".join(sentences)
 
 
 def gains(reading: Reading, precision: str) -> Table:
@@ -69,33 +86,57 @@ def gains(reading: Reading, precision: str) -> Table:
         | {f"{kind} gain": ratio(value) for kind, value in reading.gains(entry, precision).items()}
         for entry in reading.models
     ]
-    note = (
-        f"Method: against {reading.baseline.name} on the same runtime. Runtime: native against the best other runtime. "
-        f"Total: against {reading.baseline.name} on its best other runtime. In brackets, 99% intervals."
-    )
-    return Table.of(f"gains-{precision}", f"Speed-ups, {precision}", records, [note])
+    peers = [timed.timing for entry in reading.models for timed in reading.peers(entry, precision)]
+    settings = ", ".join(dict.fromkeys(f"{timing.runtime} in {timing.precision}" for timing in peers))
+    notes = [_references_note(reading, precision)]
+    if peers:
+        notes.append(f"Runtime and total gains are against the fastest of: {settings}.")
+    return Table.of(f"gains-{precision}", f"Speed-ups, {precision}", records, [*notes, "In brackets, 99% intervals."])
+
+
+def _all_scored(reading: Reading) -> list[Entry]:
+    return [*reading.scored, *(entry for entry in reading.uncompressed if entry.name not in reading.by_name)]
+
+
+def training(reading: Reading) -> Table:
+    records: list[dict[str, Cell | str]] = []
+    for entry in _all_scored(reading):
+        run, starts = entry.runs[0], [run.start for run in entry.runs if run.start is not None]
+        record: dict[str, Cell | str] = {
+            "weights": entry.weights or BLANK,
+            "epochs": number(len(run.history) or None, 0),
+            "learning rate": Cell(f"{run.learning_rate:.3g}", run.learning_rate) if run.learning_rate else BLANK,
+            "distilled": BLANK if run.distilled is None else "yes" if run.distilled else "no",
+            f"{METRICS[reading.metric]} before": number(fmean(starts) if starts else None, 1),
+        }
+        if any(cell != BLANK for cell in record.values()):
+            records.append({"model": entry.name, **record})
+    return Table.of("training", "Training", records)
 
 
 def accuracy(reading: Reading) -> Table:
-    records = []
-    for entry in reading.scored:
-        starts = [run.start for run in entry.runs if run.start is not None]
-        difference = reading.difference(reading.baseline, entry)
-        record: dict[str, Cell | str] = {"model": entry.name, "weights": entry.weights or BLANK}
-        record["before training"] = number(fmean(starts) if starts else None, 1)
+    records, metric = [], METRICS[reading.metric]
+    for entry in _all_scored(reading):
+        vals = [run.val.value for run in entry.runs if run.val]
+        record: dict[str, Cell | str] = {"model": entry.name}
+        if reading.split != "val":
+            record[f"val {metric}"] = number(fmean(vals) if vals else None, 1)
         record |= {METRICS[name]: number(value, 1) for name, value in reading.scores(entry).items()}
-        records.append(record | {f"{METRICS[reading.metric]} change": points(difference)})
+        records.append(record | {f"{metric} change": points(reading.difference(reading.reference, entry))})
     alike: dict[str, list[str]] = {}
     for first, second in combinations(reading.scored, 2):
-        if (difference := reading.difference(first, second)) and difference.low <= 0 <= difference.high:
+        if (difference := reading.difference(first, second)) and difference.verdict == "cannot be told apart":
             alike.setdefault(first.name, []).append(second.name)
-    seeds = len(reading.scored[0].runs)
-    chance = (
-        f"the held-out images and {seeds} seeds" if seeds > 1 else "the held-out images; one seed cannot show its own"
-    )
-    notes = [f"In brackets, paired 95% intervals for the chance in {chance}." * (len(records) > 1)]
+    notes, seeds = [], len(reading.scored[0].runs)
+    if reading.reference and len(records) > 1:
+        chosen_on = "val" if reading.has_val else f"{reading.split}, as this result has no val scores"
+        chance = f"images and {seeds} seeds" if seeds > 1 else "images; one seed cannot show its own"
+        notes.append(
+            f"Changes are against {reading.reference.name}, the best uncompressed model on {chosen_on}. "
+            f"In brackets, paired 95% intervals for the chance in the held-out {chance}."
+        )
     notes += [f"{name} cannot be told apart from {', '.join(others)}." for name, others in alike.items()]
-    return Table.of("accuracy", "Accuracy (%)", records, notes)
+    return Table.of("accuracy", f"Accuracy in PyTorch on {reading.split} (%)", records, notes)
 
 
 def per_class(reading: Reading) -> Table:
@@ -151,7 +192,7 @@ def latency(readings: dict[str, Reading]) -> Table:
                     "method gain": ratio(gain),
                     "memory (MB)": number(timing.peak_bytes, 1, MEGA),
                     "file (MB)": number(timing.file_bytes, 1, MEGA),
-                    "score": number(timing.score, 1),
+                    "score": score_cell(reading, timed),
                 }
             )
     return Table.of("latency", "Latency in detail", records, keys=3 + (len(readings) > 1))
@@ -214,5 +255,5 @@ def predictions(found: Sequence[dict[str, Any]]) -> Table:
 def summary(reading: Reading) -> Iterator[Table]:
     """What a command prints."""
     tables = [make(reading, precision) for precision in reading.precisions for make in (comparison, gains)]
-    tables += [accuracy(reading), per_class(reading)] if reading.scored else []
+    tables += [training(reading), accuracy(reading), per_class(reading)] if reading.scored else []
     return (table for table in (*tables, published(reading)) if len(table.header) > 1)

@@ -8,6 +8,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table as Grid
 
+from compress.console import printable
 from compress.report.table import Table
 
 GAP = 2
@@ -56,7 +57,8 @@ def show(parts: Iterable[str | Table]) -> None:
             stdout.print()
         if isinstance(part, str):
             stdout.print(
-                textwrap.fill(part, stdout.width, break_long_words=False, break_on_hyphens=False), soft_wrap=True
+                textwrap.fill(printable(part), stdout.width, break_long_words=False, break_on_hyphens=False),
+                soft_wrap=True,
             )
         elif part.rows:
-            _table(part)
+            _table(part.with_text(printable))

@@ -5,7 +5,8 @@ import hashlib
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
+from pathlib import Path
 from statistics import median
 
 import platformdirs
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from compress import runtimes
-from compress.card import card_of, example_for
+from compress.card import card_of, example_for, preprocess_of
 from compress.console import progress
 from compress.errors import UserError
 from compress.files import write_text
@@ -26,6 +27,7 @@ from compress.methods.plan import Step
 from compress.methods.refit import refit
 from compress.search.segment import Segment
 from compress.store.folder import fingerprint
+from compress.study.code import code_fingerprint
 from compress.timing import machine
 from compress.timing.loop import interleave
 
@@ -35,8 +37,15 @@ FITTED, JUDGED = 0.1, 0.04  # of the calibration images: to refit each candidate
 Costs = dict[Step, float]
 
 
+@cache
+def _source_digest() -> str:
+    """Of this whole package, since kernels, blocks, exporters and the refit all have a say in a cost."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
 def _remembered(key: object, measure: Callable[[], dict[str, float]]) -> dict[str, float]:
-    digest = hashlib.sha256(repr((machine.describe(), key)).encode()).hexdigest()[:32]
+    digest = hashlib.sha256(repr((machine.describe(), _source_digest(), key)).encode()).hexdigest()[:32]
     path = platformdirs.user_cache_path("compress") / "search" / f"{digest}.json"
     with contextlib.suppress(OSError, ValueError):
         return json.loads(path.read_text())
@@ -123,7 +132,8 @@ class Candidates:
         """The relative squared change in the outputs on training images, once the nearby layers are refitted."""
         images = corpus.calibration(self.model)
         fitted, judged = images[: max(4, int(FITTED * len(images)))], images[-max(4, int(JUDGED * len(images))) :]
-        truth, key = self._answers(self.model, judged), (fingerprint(self.model), corpus.fingerprint, images.shape)
+        truth = self._answers(self.model, judged)
+        key = fingerprint(self.model), code_fingerprint(self.model), preprocess_of(self.model), corpus.fingerprint
 
         def measure(step: Step) -> dict[str, float]:
             if not (taken := self._take(step)):

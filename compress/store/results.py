@@ -1,16 +1,34 @@
 """A result file: models, the raw samples of their latency, and the machine. Statistics are derived when it is read."""
 
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt, TypeAdapter, field_validator, model_validator
 
 from compress.card import Record, Size
 from compress.errors import UserError
 from compress.store import versioned
 
 KIND, FILE = "compress-result", "result.json"
-BASELINE = "baseline"
+BASELINE, ORIGINAL = "baseline", "original"
+METRICS = {
+    "top1": "top-1",
+    "top5": "top-5",
+    "map50": "mAP50",
+    "map": "mAP50–95",
+    "map_voc07": "VOC07",
+    "map_voc": "VOC",
+}
+
+Word = Annotated[str, Field(pattern=r"^[a-z0-9_-]{1,32}$")]  # reports put these in the names of their files
+Count = Annotated[int, Field(ge=0, lt=1 << 63)]
+Percentage = Annotated[float, Field(ge=0, le=100.001)]
+Milliseconds = Annotated[float, Field(gt=1e-9, lt=1e9)]
+_SCORE_LAYOUTS: dict[str, TypeAdapter[Any]] = {
+    **dict.fromkeys(METRICS, TypeAdapter(Percentage)),
+    "ap50": TypeAdapter(dict[str, Percentage]),
+    "curves": TypeAdapter(dict[str, list[FiniteFloat]]),
+}
 
 
 class Machine(Record):
@@ -33,11 +51,18 @@ class Published(Record):
     """A paper's figures for a variant. They are shown beside measured ones, and never mixed with them."""
 
     source: str
-    params_m: float | None = None
-    macs_m: float | None = None
-    convention: str = "conv"
-    score: float | None = None
-    ms: float | None = None
+    params_m: FiniteFloat | None = None
+    macs_m: FiniteFloat | None = None
+    convention: Literal["conv", "conv+bn", "conv+bn+act"] = "conv"
+    score: FiniteFloat | None = None
+    ms: FiniteFloat | None = None
+
+
+class Score(Record):
+    """The metric on one split."""
+
+    value: Percentage
+    jackknife: list[float] = []  # the same with each block of images left out, which intervals are worked out from
 
 
 class Run(Record):
@@ -46,8 +71,17 @@ class Run(Record):
     seed: int
     scores: dict[str, Any]
     jackknife: list[float]
-    start: float | None = None
-    history: list[dict[str, float]] = []
+    val: Score | None = None  # what choices are made on
+    start: Percentage | None = None  # the held-out score before this training
+    history: list[dict[str, FiniteFloat]] = []
+    learning_rate: FiniteFloat | None = None  # at its peak
+    distilled: bool | None = None
+
+    @field_validator("scores")
+    @classmethod
+    def _numbers(cls, scores: dict[str, Any]) -> dict[str, Any]:
+        known = scores.keys() & _SCORE_LAYOUTS.keys()
+        return scores | {name: _SCORE_LAYOUTS[name].validate_python(scores[name]) for name in known}
 
 
 class Entry(Record):
@@ -57,12 +91,18 @@ class Entry(Record):
     methods: tuple[str, ...] = ()
     size: Size
     fingerprint: str
-    params: int
-    macs: int
-    conventions: dict[str, int]
+    params: Count
+    macs: Count
+    conventions: dict[str, Count]
     weights: str | None = None  # "inherited" or "from scratch", for a trained variant
     runs: list[Run] = []
     published: Published | None = None
+
+    @model_validator(mode="after")
+    def _counted_as_published(self) -> Self:
+        if self.published and self.published.convention not in self.conventions:
+            raise ValueError(f"there is no count by the convention '{self.published.convention}'")
+        return self
 
 
 class Layer(Record):
@@ -70,22 +110,24 @@ class Layer(Record):
 
     layers: tuple[str, ...]
     operators: str
-    macs: int
-    ms: float
+    macs: Count
+    ms: FiniteFloat
 
 
 class Timing(Record):
     model: str
-    runtime: str
-    precision: str
-    threads: int = 1
-    batch: int = 1
+    runtime: Word
+    precision: Word
+    threads: PositiveInt = 1
+    batch: PositiveInt = 1
     precision_used: str | None = None  # as the runtime itself reports it
-    samples_ms: list[Annotated[list[PositiveFloat], Field(min_length=1)]] = []  # one list for each process
+    samples_ms: list[Annotated[list[Milliseconds], Field(min_length=1)]] = []  # one list for each process
     peak_bytes: int | None = None
-    file_bytes: int | None = None
-    score: float | None = None  # of the very artefact that was timed
-    decode_ms: float | None = None
+    file_bytes: Count | None = None
+    score: Percentage | None = None  # of the very artefact that was timed, on the held-out split
+    jackknife: list[float] = []  # of that score
+    val: Score | None = None
+    decode_ms: FiniteFloat | None = None
     layers: list[Layer] = []
     skipped: str | None = None  # why there are no samples
 
@@ -93,17 +135,21 @@ class Timing(Record):
 class Protocol(Record):
     data: str
     split: str
-    images: int
-    metric: str
+    images: NonNegativeInt
+    metric: Annotated[str, Field(pattern=f"^({'|'.join(METRICS)})$")]
     schedule: str
+    fingerprint: str | None = None  # of the images and their labels
 
 
 class Result(Record):
+    migrations = (dict,)  # version 2 only adds optional fields
+
     date: str
     machine: Machine
     protocol: Protocol | None = None
     models: Annotated[list[Entry], Field(min_length=1)]  # the first is the baseline
     timings: list[Timing]
+    uncompressed: list[Entry] = []  # those that the baseline was chosen over, which are scored but not timed
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -112,6 +158,21 @@ class Result(Record):
             raise ValueError("each timing must name exactly one of the models")
         if len(processes) > 1 or 1 in processes:
             raise ValueError("all timings must have samples from the same two or more processes")
+        return self
+
+    @model_validator(mode="after")
+    def _scored_alike(self) -> Self:
+        entries = [*self.models, *self.uncompressed]
+        runs = [run for entry in entries for run in entry.runs]
+        if len({entry.name for entry in entries}) < len(entries):
+            raise ValueError("two models have the same name")
+        if runs and not (self.protocol and all(self.protocol.metric in run.scores for run in runs)):
+            raise ValueError("every run needs a score by the protocol's metric")
+        for by_class in ("ap50", "curves"):
+            if len({frozenset(run.scores.get(by_class, ())) for run in runs}) > 1:
+                raise ValueError("all runs must be scored on the same classes")
+        if any(len({len(run.jackknife) for run in entry.runs}) > 1 for entry in entries):
+            raise ValueError("a model's runs must be scored on the same blocks of images")
         return self
 
 

@@ -13,9 +13,11 @@ from compress.methods import METHODS
 from compress.report import document
 from compress.store import results, versioned
 from compress.store.folder import fingerprint
-from compress.store.results import BASELINE, Entry, Result
+from compress.store.results import BASELINE, ORIGINAL, Entry, Result
 from compress.study.samples import sample_detections
-from compress.study.spec import ORIGINAL, Study, Variant
+from compress.study.spec import Study, Variant
+from compress.study.stage import FILE as TRAINING_FILE
+from compress.study.stage import Trained
 from compress.study.variants import Runner
 from compress.training import cluster
 
@@ -24,24 +26,33 @@ REPORT = "report"
 
 
 def _schedule(runner: Runner) -> str:
-    study, settings = runner.study, runner.runs[BASELINE][0].training.settings
-    parts = [f"{settings['epochs']} epoch{'s' * (settings['epochs'] > 1)} each of the {study.recipe} recipe"]
+    study, task = runner.study, runner.corpus.dataset.task
+    epochs = {variant.title: study.recipe_for(variant, task).epochs for variant in study.entrants()}
+    common = epochs[BASELINE]
+    parts = [f"{common} epoch{'s' * (common > 1)} each of the {study.recipe} recipe"]
     if study.training:
         parts[0] += f" ({', '.join(f'{key} {value}' for key, value in study.training.items())})"
-    if original := runner.originals.get(ORIGINAL):
+    parts += [f"but {count} for {name}" for name, count in epochs.items() if count != common]
+    if original := runner.finished.get(ORIGINAL):
         start = "pretrained weights" if study.pretrained else "the given weights" if study.weights else "scratch"
         parts.append(f"after {len(original.training.history)} from {start} for the original")
-    if any(runs[0].training.settings["teacher"] for runs in runner.runs.values()):
-        parts.append("with distillation where weights are swapped")
-    epochs = {name: runs[0].training.settings["epochs"] for name, runs in runner.runs.items()}
-    parts += [f"but {count} for {name}" for name, count in epochs.items() if count != settings["epochs"]]
-    return ", ".join(parts)
+    schedule = ", ".join(parts)
+    if winner := runner.runs[BASELINE][0].training.copy_of:
+        others = " and ".join(name for name in runner.candidates if name != winner)
+        schedule += f"; the baseline is {winner}, chosen on val over {others}"
+    return schedule
+
+
+def _passed_over(runner: Runner) -> dict[str, Trained]:
+    """The baseline's other candidates."""
+    winner = runner.runs[BASELINE][0].training.copy_of
+    return {name: candidate for name, candidate in runner.candidates.items() if name != winner}
 
 
 def _entry(runner: Runner, variant: Variant) -> Entry:
     trained = runner.runs[variant.title]
     runs = [
-        run_for(each.model, runner.corpus, seed, start=each.training.start, history=each.training.history)
+        run_for(each.model, runner.corpus, seed, **each.training.facts())
         for seed, each in enumerate(trained, start=runner.study.seed)
     ]
     fresh = variant.from_scratch or not all(METHODS[method].inherits for method in variant.methods)
@@ -56,10 +67,12 @@ def _still_holds(earlier: Result, runner: Runner) -> bool:
     models = [
         (name, fingerprint(runs[0].model), len(runs), study.published.get(name)) for name, runs in runner.runs.items()
     ]
-    slots = [study.slot(name, *pair) for name in runner.runs for pair in study.pairs()]
+    slots = [study.slot(name, *pair) for name in runner.runs for pair in study.pairs_and_references()]
     return (
         models == [(entry.name, entry.fingerprint, len(entry.runs), entry.published) for entry in earlier.models]
         and slots == [timing.model_dump(include=set(slots[0])) for timing in earlier.timings]
+        and list(_passed_over(runner)) == [entry.name for entry in earlier.uncompressed]
+        and (earlier.protocol and earlier.protocol.fingerprint) == runner.corpus.fingerprint
         and earlier.machine == study.here()
     )
 
@@ -72,8 +85,12 @@ def _measure(runner: Runner) -> None:
     say("Scoring")
     study, models = runner.study, {name: runs[0].model for name, runs in runner.runs.items()}
     entries = [_entry(runner, variant) for variant in study.entrants()]
+    uncompressed = [
+        entry_for(name, each.model, runs=[run_for(each.model, runner.corpus, study.seed, **each.training.facts())])
+        for name, each in _passed_over(runner).items()
+    ]
     protocol = protocol_for(models[BASELINE], runner.corpus, _schedule(runner))
-    result = result_of(entries, time_models(models, study, runner.corpus), study, protocol)
+    result = result_of(entries, time_models(models, study, runner.corpus), study, protocol, uncompressed)
     if runner.corpus.dataset.task == "detect":
         document.save_picture(sample_detections(models[BASELINE], runner.corpus), runner.folder)
     if path.exists():
@@ -82,22 +99,34 @@ def _measure(runner: Runner) -> None:
     results.write(path, result)
 
 
-def run_study(study: Study, folder: Path, *, trust_code: bool = False) -> list[document.Section]:
-    """Run again, it does only what is left."""
+def _check_folder(folder: Path) -> None:
+    """It may be a stranger's, whose links would have this run write anywhere. A finished model is only read."""
+    if not (folder / FILE).exists():
+        check_free(folder)
+    for path in (*folder.glob("*"), *(folder / REPORT).glob("*")):
+        if path.is_symlink() and (path.name == REPORT or not (path / TRAINING_FILE).exists()):
+            raise UserError(f"{path} is a link, which the run would write through. Remove it.")
+    if (folder / results.FILE).exists():
+        results.read(folder)
+
+
+def run_study(study: Study, folder: Path, *, trust_code: bool = False, device: str = "auto") -> list[document.Section]:
+    """Run again, it does only what is left. If it is refused, the folder stays as it was."""
     if study.data is None:
         raise UserError("The study names no data. Pass --data, or set `data` in the file.")
     study.check(calibrated=True)
-    if not (folder / FILE).exists():
-        check_free(folder)
-    runner = Runner(study, Corpus(study.data), folder, trust_code)
-    runner.rehearse()
-    with contextlib.ExitStack() as lock:
-        with cluster.joined():
-            cluster.gather(None)  # every process has checked the folder before the first one writes to it
-            if cluster.rank() == 0:
-                lock.enter_context(claimed(folder))
-                versioned.write(folder / FILE, KIND, study)
+    with contextlib.ExitStack() as claim:
+        with cluster.joined(device):
+            cluster.on_first(lambda: claim.enter_context(claimed(folder)))
+            with cluster.agreed():
+                _check_folder(folder)
+                runner = Runner(study, Corpus(study.data), folder, trust_code)
+                runner.rehearse()
+            runner.check()
+            if not cluster.on_first((folder / FILE).exists):
+                cluster.on_first(lambda: versioned.write(folder / FILE, KIND, study))
             runner.train()
+        versioned.write(folder / FILE, KIND, study)
         _measure(runner)
         sections = document.compose([folder])
         document.write(sections, folder / REPORT)

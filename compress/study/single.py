@@ -14,7 +14,7 @@ from compress.measure.latency import Bench, result_of, time_models
 from compress.store import results
 from compress.store.results import BASELINE, Result
 from compress.study.network import Network, name_classes
-from compress.study.stage import Stage, Trained, can_teach
+from compress.study.stage import Stage, Trained, can_teach, keep_conventions
 from compress.tasks.recipes import Recipe, recipe_for
 from compress.training import cluster
 
@@ -55,9 +55,15 @@ def teach(
     out: Path,
     options: dict[str, Any] | None = None,
 ) -> Trained:
-    """Train what `prepare` makes of `parent`. `options` describe that change, and are empty if there is none."""
-    name_classes(parent, corpus.dataset, retrain=True)
-    teacher = tuition.open_teacher(parent) or (parent if tuition.distil and can_teach(parent, options or {}) else None)
+    """Train what `prepare` makes of `parent`. `options` describe that change, and are empty if there is none.
+
+    The caller has claimed `out`.
+    """
+    name_classes(parent, corpus.dataset, retrain=True, seed=tuition.seed)
+    keep_conventions(parent, corpus.dataset, out)
+    teacher = tuition.open_teacher(parent)
+    if teacher is None and tuition.distil and can_teach(parent, options or {}):
+        teacher = parent
     stage = Stage(out.name, parent, prepare, tuition.recipe_for(corpus), tuition.seed, teacher, options or {})
     with cluster.joined():
         return stage.run(corpus, out)
@@ -69,7 +75,7 @@ def before_and_after(
     """The two side by side. The result joins the model in `out`, unless a finished run has left one there."""
     known: dict[str, Any] = {}
     if isinstance(after, Trained):
-        known, after = {"start": after.training.start, "history": after.training.history}, after.model
+        known, after = after.training.facts(), after.model
     models = {BASELINE: before, name: after}
     schedule = f"{name} trained to epoch {len(known['history'])}, and the baseline no further" if known else ""
     entries, protocol = describe(models, corpus, schedule, **known)

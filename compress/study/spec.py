@@ -13,12 +13,12 @@ from compress.files import parse, validate
 from compress.measure.latency import Bench
 from compress.methods import METHODS, check_options
 from compress.methods.base import Options
-from compress.models import runs_user_code
-from compress.store.results import BASELINE, Published
+from compress.models import MODELS, runs_user_code
+from compress.store.results import BASELINE, ORIGINAL, Published
 from compress.study.network import Network
 from compress.tasks.recipes import Recipe, recipe_for
 
-ORIGINAL = "original"
+LABELS, DISTILLED = f"{BASELINE}.labels", f"{BASELINE}.distilled"  # with the original, the candidates for the baseline
 
 
 class Variant(Options):
@@ -82,6 +82,7 @@ class Study(Network, Bench):
     @classmethod
     def _distinct(cls, variants: tuple[Variant, ...]) -> tuple[Variant, ...]:
         names = [BASELINE, ORIGINAL, *(folder_name(variant.title) for variant in variants)]
+        names += [LABELS, DISTILLED, *(variant.title for variant in variants if variant.title in (LABELS, DISTILLED))]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"the name '{repeated[0]}' is taken. Give each variant its own `name`")
         return variants
@@ -92,6 +93,12 @@ class Study(Network, Bench):
             raise ValueError("from_scratch discards trained weights. Drop it, or drop pretrained and weights")
         if strays := self.published.keys() - {variant.title for variant in self.entrants()}:
             raise ValueError(f"published has figures for '{min(strays)}', which is not a variant")
+        for variant in self.entrants():
+            if self.from_scratch and not variant.from_scratch and not self.shares_network(variant):
+                raise ValueError(
+                    f"'{variant.title}' inherits from the baseline, so it cannot have its own model, size or form. "
+                    "Drop those, or its from_scratch = false"
+                )
         return self
 
     def entrants(self) -> list[Variant]:
@@ -107,6 +114,10 @@ class Study(Network, Bench):
         own = variant.model_dump(include={"model", "size", "form"}, exclude_none=True)
         return Network(**self.model_dump(include=set(Network.model_fields)) | own)
 
+    def shares_network(self, variant: Variant) -> bool:
+        """With the baseline."""
+        return self.network_for(variant) == self.network_for(Variant(name=BASELINE))
+
     def recipe_for(self, variant: Variant, task: TaskName) -> Recipe:
         changes = self.training | ({"epochs": self.epochs} if self.epochs else {}) | variant.training
         return recipe_for(task, self.recipe, **changes)
@@ -116,15 +127,34 @@ def folder_name(title: str) -> str:
     return re.sub(r"[^\w+-]+", "_", title.lower())
 
 
+def _model_beside(folder: Path, name: str) -> str:
+    path = folder / Path(name).expanduser()
+    is_path = runs_user_code(name) or name.lower().endswith(".onnx") or (name not in MODELS and path.is_dir())
+    return str(path) if is_path else name
+
+
 def read_study(path: Path) -> dict[str, Any]:
     """The checked contents of a study file, with its paths taken as relative to the file."""
     content = parse(path, tomllib.loads)
     study = validate(Study, content, path)
-    paths = {
-        "data": study.data not in NAMED,
-        "weights": True,
-        "model": study.model and (runs_user_code(study.model) or (path.parent / study.model).is_dir()),
-    }
-    return content | {
-        key: str(path.parent / Path(content[key]).expanduser()) for key in paths if paths[key] and key in content
-    }
+    for key in ("weights",) if study.data in NAMED else ("weights", "data"):
+        if key in content:
+            content[key] = str(path.parent / Path(content[key]).expanduser())
+    for network in (content, *content.get("variants", ())):
+        if "model" in network:
+            network["model"] = _model_beside(path.parent, network["model"])
+    return content
+
+
+def only_methods(content: dict[str, Any], methods: list[str]) -> dict[str, Any]:
+    """A study's contents with just these variants: its own of that name or method, or else the method's default."""
+    own = [(Variant(**settings), settings) for settings in content.get("variants", ())]
+    chosen: list[dict[str, Any]] = []
+    for method in methods:
+        named = [settings for variant, settings in own if variant.title == method]
+        alike = [settings for variant, settings in own if variant.method == method]
+        chosen += [settings for settings in named or alike or [{"method": method}] if settings not in chosen]
+    titles = {BASELINE, *(settings.get("name") or settings["method"] for settings in chosen)}
+    published = {title: figures for title, figures in content.get("published", {}).items() if title in titles}
+    rest = {key: value for key, value in content.items() if key != "methods"}
+    return rest | {"variants": chosen, "published": published}

@@ -1,33 +1,49 @@
 """One training job, from its starting weights to a model folder. Run again, it continues, or is found to be done."""
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import FiniteFloat
 from torch import nn
 
-from compress.card import Record, card_of, preprocess_of
+from compress.card import Card, Preprocess, Record, card_of, preprocess_of, update_card
+from compress.data.dataset import Dataset
 from compress.errors import UserError
-from compress.files import check_free, claimed, staged
+from compress.files import check_free, staged, validate
 from compress.measure.corpus import Corpus
 from compress.store import folder, versioned
+from compress.store.results import Percentage
+from compress.study.code import code_fingerprint
 from compress.tasks.recipes import Recipe
 from compress.training import cluster
-from compress.training.checkpoint import Checkpoint, History, Settings, check_same
+from compress.training.checkpoint import Checkpoint, read_progress
 from compress.training.loop import Trainer
+from compress.training.optimiser import peak_rate
+from compress.training.settings import History, Settings, check_same, check_score_repeats, in_full, other_work
 
 KIND, FILE = "compress-training", "training.json"
+RESAMPLING = ("stretch", "resize")  # the fields of `Preprocess` that no option sets
 
 
 class Training(Record):
     """How a folder's weights came about."""
 
+    migrations = (dict,)  # version 2 only adds settings and optional fields
+
     settings: Settings
     history: History
-    start: float | None = None  # the held-out score of inherited weights, before any training
+    start: Percentage | None = None  # the held-out score of inherited weights, before any training
+    learning_rate: FiniteFloat | None = None  # at its peak
+    copy_of: str | None = None  # for a study's baseline, the candidate that it was chosen as
+
+    def facts(self) -> dict[str, Any]:
+        """What a result keeps of it."""
+        distilled = bool(self.settings.get("teacher")) if self.history else None
+        return self.model_dump(include={"start", "history", "learning_rate"}) | {"distilled": distilled}
 
 
 @dataclass(frozen=True)
@@ -35,6 +51,46 @@ class Trained:
     model: nn.Module
     training: Training
     path: Path
+
+
+def checkpoint_path(path: Path) -> Path:
+    return path.resolve().with_name(f"{path.resolve().name}.checkpoint")
+
+
+def read_training(path: Path) -> Training | None:
+    """The record of the work towards `path`, finished or not, if it has begun."""
+    if (path / FILE).exists():
+        return versioned.read(path / FILE, KIND, Training)
+    if checkpoint_path(path).exists():
+        return Training(**read_progress(checkpoint_path(path)).model_dump())
+    return None
+
+
+def write_trained(trained: Trained) -> None:
+    with staged(trained.path) as scratch:
+        folder.write(trained.model, scratch)
+        versioned.write(scratch / FILE, KIND, trained.training)
+
+
+def _recorded_class_order(training: Training, dataset: Dataset, path: Path) -> Any:
+    if "class order" in training.settings:
+        return training.settings["class order"]
+    if (path / folder.CARD).exists():
+        return versioned.read(path / folder.CARD, folder.KIND, Card).class_names
+    in_folders = dataset.task == "classify" and isinstance(dataset.split("train")[0].image, Path)
+    return sorted(dataset.classes) if in_folders else dataset.classes  # version 1 sorted numbered folders as text
+
+
+def keep_conventions(model: nn.Module, dataset: Dataset, path: Path) -> None:
+    """Work that has begun at `path` keeps its resampling, and the order of classes that its new head was given."""
+    if (training := read_training(path)) is None:
+        return
+    recorded, card = in_full(training.settings), card_of(model)
+    resampling = {name: recorded[name] for name in RESAMPLING}
+    update_card(model, preprocess=validate(Preprocess, preprocess_of(model).model_dump() | resampling, path))
+    order = validate(Card, {"class_names": _recorded_class_order(training, dataset, path)}, path).class_names
+    if card.trained != "all" and order and set(order) == set(card.class_names or ()):
+        update_card(model, class_names=order)
 
 
 def can_teach(parent: nn.Module, options: dict[str, Any]) -> bool:
@@ -53,45 +109,73 @@ class Stage:
     options: dict[str, Any] = field(default_factory=dict)  # whatever else decides what `prepare` makes
 
     def _settings(self, corpus: Corpus) -> Settings:
-        card = card_of(self.parent)
+        card, preprocess = card_of(self.parent), preprocess_of(self.parent)
         return {
             "model": card.title,
             "form": card.source and card.source.form,
-            "size": preprocess_of(self.parent).size,
+            "size": preprocess.size,
+            "preprocessing": preprocess.model_dump(exclude={"size", *RESAMPLING}),
+            **preprocess.model_dump(include=set(RESAMPLING)),
+            "class order": card.class_names,
+            "model code": code_fingerprint(self.parent),
             "starting weights": folder.fingerprint(self.parent),
-            "data": corpus.fingerprint,
-            "teacher": self.teacher and folder.fingerprint(self.teacher),
+            "data": corpus.listing,
+            "pixels": corpus.fingerprint,
+            "teacher": None if self.teacher is None else folder.fingerprint(self.teacher),
+            "teacher code": None if self.teacher is None else code_fingerprint(self.teacher),
             "seed": self.seed,
             **self.options,
             **self.recipe.model_dump(),
         }
 
-    def _train(self, corpus: Corpus, checkpoint: Checkpoint) -> tuple[nn.Module, Training]:
-        train, validation = corpus.task(self.parent, "train"), corpus.validation(self.parent)
-        held_out = corpus.task(self.parent)  # a damaged image is named now, and not after the last epoch
-        torch.manual_seed(self.seed)
-        model = self.prepare(self.parent)
-        start = held_out.headline(held_out.predict(model)) if card_of(model).trained == "all" else None
+    def _load(self, corpus: Corpus, path: Path, settings: Settings) -> Trained:
+        training = versioned.read(path / FILE, KIND, Training)
+        check_same(training.settings, settings, path)
+        model = folder.load(path, self.parent)
+        for name in ("task", "preprocess", "class_names"):
+            if getattr(card_of(model), name) != getattr(card_of(self.parent), name):
+                raise other_work(path, f"another {name} in its {folder.CARD}")
+        update_card(model, source=card_of(self.parent).source)  # a stranger's card never names what is run
+        if "pixels" not in training.settings and (validation := corpus.validation(model)):
+            check_score_repeats(training.history, validation.headline(validation.predict(model)), path)
+        if training.learning_rate is None and training.start is not None:
+            rate = peak_rate(
+                self.recipe, tuning=True, features=self.teacher is self.parent and self.recipe.features > 0
+            )
+            training = training.model_copy(update={"learning_rate": rate})
+        return Trained(model, training, path)
+
+    def finished(self, corpus: Corpus, path: Path) -> Trained | None:
+        """The result, if `path` holds it already. Any other work there is refused, and nothing is written."""
+        if (path / FILE).exists():
+            return self._load(corpus, path, self._settings(corpus))
+        check_free(path)
+        if checkpoint_path(path).exists():
+            Checkpoint(checkpoint_path(path), self._settings(corpus)).history()
+        return None
+
+    def _train(self, corpus: Corpus, path: Path) -> Trained:
+        with cluster.agreed():
+            checkpoint = Checkpoint(checkpoint_path(path), self._settings(corpus))
+            train, validation = corpus.task(self.parent, "train"), corpus.validation(self.parent)
+            held_out = corpus.task(self.parent)  # a damaged image is named now, and not after the last epoch
+            torch.manual_seed(self.seed)
+            model = self.prepare(self.parent)
+            start = held_out.headline(held_out.predict(model)) if card_of(model).trained == "all" else None
         heir = self.teacher is self.parent and start is not None
         trainer = Trainer(model, train, self.recipe, seed=self.seed, teacher=self.teacher, heir=heir)
         history = trainer.fit(validation, checkpoint, self.title)
-        return model, Training(settings=checkpoint.settings, history=history, start=start)
+        training = Training(settings=checkpoint.settings, history=history, start=start, learning_rate=trainer.rate)
+        return Trained(model, training, path)
 
     def run(self, corpus: Corpus, path: Path) -> Trained:
-        checkpoint = Checkpoint(path.resolve().with_name(f"{path.resolve().name}.checkpoint"), self._settings(corpus))
-        if len(set(cluster.gather(((path / FILE).exists(), checkpoint.path.exists())))) > 1:
+        """The caller has claimed `path`, or a folder above it."""
+        if len(set(cluster.gather(((path / FILE).exists(), checkpoint_path(path).exists())))) > 1:
             raise UserError(f"The nodes see different files at {path}. Put --out on storage that they share.")
-        if (path / FILE).exists():
-            training = versioned.read(path / FILE, KIND, Training)
-            check_same(training.settings, checkpoint.settings, path)
-            return Trained(folder.load(path, self.parent), training, path)
-        check_free(path)
-        with claimed(path) if cluster.rank() == 0 else contextlib.nullcontext():
-            model, training = self._train(corpus, checkpoint)
-            if cluster.rank() == 0:
-                with staged(path) as scratch:
-                    folder.write(model, scratch)
-                    versioned.write(scratch / FILE, KIND, training)
-                checkpoint.path.unlink()
-        cluster.gather(None)  # the others go on once the folder is there
-        return Trained(model, training, path)
+        with cluster.agreed():
+            trained = self.finished(corpus, path)
+        if trained is None:
+            trained = self._train(corpus, path)
+            cluster.on_first(partial(write_trained, trained))
+            cluster.on_first(checkpoint_path(path).unlink)
+        return trained

@@ -1,6 +1,5 @@
 """Training a study's variants, fairly: from the same model, on the same batches, for the same number of epochs."""
 
-import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -9,14 +8,19 @@ from torch import nn
 
 from compress.card import card_of, example_for
 from compress.console import hushed
+from compress.files import check_free
+from compress.graph.copying import copy_model
 from compress.measure.corpus import Corpus
 from compress.methods import operate, reinitialised
 from compress.methods.base import Options
 from compress.methods.plan import Plan, apply_plan
-from compress.store.results import BASELINE
+from compress.store.folder import fingerprint, load
+from compress.store.results import BASELINE, ORIGINAL
 from compress.study.network import name_classes
-from compress.study.spec import ORIGINAL, Study, Variant, folder_name
-from compress.study.stage import Stage, Trained, can_teach
+from compress.study.spec import DISTILLED, LABELS, Study, Variant, folder_name
+from compress.study.stage import Stage, Trained, Training, can_teach, keep_conventions, read_training, write_trained
+from compress.training import cluster
+from compress.training.settings import other_work
 
 
 def build(
@@ -24,7 +28,7 @@ def build(
 ) -> nn.Module:
     """The variant of `model` that training starts from, refitted if there is data. `skipped` collects the reasons."""
     if not variant.methods:
-        return reinitialised(model) if variant.from_scratch else copy.deepcopy(model)
+        return reinitialised(model) if variant.from_scratch else copy_model(model)
     images = corpus.calibration(model) if corpus and not variant.from_scratch else None
     for method in variant.methods:
         surgery = operate(model, method, example_for(model), variant.options_for(method), images)
@@ -49,38 +53,140 @@ class Runner:
     folder: Path
     trust_code: bool = False
     runs: dict[str, list[Trained]] = field(default_factory=dict)  # for each variant, one for each seed
-    originals: dict[str, Trained] = field(default_factory=dict)
+    finished: dict[str, Trained] = field(default_factory=dict)  # every stage, by the name of its folder
+    candidates: dict[str, Trained] = field(default_factory=dict)  # for the baseline
+    checking: bool = False  # nothing is trained or written, and an unfinished stage gives None
 
     def _open(self, variant: Variant) -> nn.Module:
         network = self.study.network_for(variant)
         model = network.open(self.corpus.dataset, seed=self.study.seed, trust_code=self.trust_code)
-        name_classes(model, self.corpus.dataset, retrain=True)
+        name_classes(model, self.corpus.dataset, retrain=True, seed=self.study.seed)
+        own = folder_name(variant.title)
+        shared = (ORIGINAL, BASELINE, LABELS) if self.study.shares_network(variant) else ()
+        if begun := next(filter(self._begun, (*shared, f"{own}.{ORIGINAL}", own)), None):
+            keep_conventions(model, self.corpus.dataset, self.folder / begun)
         return model
 
-    def _parent(self, variant: Variant, model: nn.Module, seed: int) -> nn.Module:
+    @cached_property
+    def _models(self) -> list[tuple[Variant, nn.Module]]:
+        return [(variant, self._open(variant)) for variant in self.study.entrants()]
+
+    def _begun(self, name: str) -> Training | None:
+        return read_training(self.folder / name)
+
+    def _run(self, stage: Stage, name: str) -> Trained | None:
+        if name in self.finished:
+            return self.finished[name]
+        if self.checking:
+            with cluster.agreed():
+                trained = stage.finished(self.corpus, self.folder / name)
+        else:
+            trained = stage.run(self.corpus, self.folder / name)
+        if trained:
+            self.finished[name] = trained
+        return trained
+
+    def _parent(self, variant: Variant, model: nn.Module, seed: int) -> nn.Module | None:
         """The trained model that a variant inherits from."""
         study, recipe = self.study, self.study.recipe_for(variant, self.corpus.dataset.task)
         if variant.from_scratch:
             return model
         if study.from_scratch:  # the papers prune the baseline once it is trained
-            return self.runs[BASELINE][seed - study.seed].model
+            trained = self.finished.get(self._name(BASELINE, seed))
+            return trained.model if trained else None
         epochs = study.original_epochs
         if epochs is None:
             needed = card_of(model).trained != "all" and any(variant.methods for variant in study.variants)
             epochs = recipe.epochs if needed else 0
         if not epochs:
             return model
-        shared = study.network_for(variant) == study.network_for(Variant(name=BASELINE))
-        name = ORIGINAL if shared else f"{folder_name(variant.title)}.{ORIGINAL}"
-        if name not in self.originals:
-            common = study.recipe_for(Variant(name=BASELINE), self.corpus.dataset.task)
-            stage = Stage(name, model, copy.deepcopy, common.model_copy(update={"epochs": epochs}), study.seed)
-            self.originals[name] = stage.run(self.corpus, self.folder / name)
-        return self.originals[name].model
+        name = ORIGINAL if study.shares_network(variant) else f"{folder_name(variant.title)}.{ORIGINAL}"
+        common = study.recipe_for(Variant(name=BASELINE), self.corpus.dataset.task)
+        trained = self._run(
+            Stage(name, model, copy_model, common.model_copy(update={"epochs": epochs}), study.seed), name
+        )
+        return trained.model if trained else None
 
-    @cached_property
-    def _models(self) -> list[tuple[Variant, nn.Module]]:
-        return [(variant, self._open(variant)) for variant in self.study.entrants()]
+    def _name(self, title: str, seed: int) -> str:
+        return folder_name(title) + (f".seed{seed}" if seed > self.study.seed else "")
+
+    def _stage(self, variant: Variant, parent: nn.Module, seed: int) -> Stage:
+        title = variant.title + (f", seed {seed}" if seed > self.study.seed else "")
+        recipe, options = self.study.recipe_for(variant, self.corpus.dataset.task), stage_options(variant)
+        teacher = parent if self.study.distil and variant.methods and can_teach(parent, options) else None
+        return Stage(title, parent, partial(build, variant, corpus=self.corpus), recipe, seed, teacher, options)
+
+    def _best_candidate(self) -> str:
+        """On val. Of equals the first, so that without val the baseline is trained just as the variants are."""
+        validation = self.corpus.validation(self.candidates[ORIGINAL].model)
+        if validation is None:
+            return next(iter(self.candidates))
+        scores = {name: validation.headline(validation.predict(each.model)) for name, each in self.candidates.items()}
+        return max(scores, key=scores.__getitem__)
+
+    def _copy(self, candidate: str, name: str) -> Trained | None:
+        """A candidate, in the baseline's own folder."""
+        chosen, path = self.candidates[candidate], self.folder / name
+        training = chosen.training.model_copy(update={"copy_of": candidate})
+        if candidate == ORIGINAL:  # it has had none of the variants' epochs
+            training = Training(settings=self.candidates[LABELS].training.settings, history=[], copy_of=candidate)
+        copied = Trained(chosen.model, training, path)
+        with cluster.agreed():
+            if not (begun := self._begun(name)):
+                check_free(path)
+            elif fingerprint(load(path, self.candidates[ORIGINAL].model)) != fingerprint(chosen.model):
+                raise other_work(path, f"other weights than those of {candidate}")
+        if not begun and not self.checking:
+            cluster.on_first(partial(write_trained, copied))
+        return copied if begun or not self.checking else None
+
+    def _first_baseline(self, stage: Stage) -> Trained | None:
+        """The best on val of the original, of it trained on as the variants are, and of it trained on the labels.
+
+        A teacher and the rate that goes with it help some models and hold others back, and more epochs can do harm.
+        """
+        original = self.finished.get(ORIGINAL) or Trained(stage.parent, Training(settings={}, history=[]), self.folder)
+        begun = self._begun(BASELINE)
+        if begun and not begun.copy_of:  # a baseline that was begun on the labels, without candidates
+            self.candidates = {ORIGINAL: original}
+            return self._run(stage, BASELINE)
+        stages = {LABELS: replace(stage, title=LABELS)}
+        if self.study.distil and (any(variant.methods for variant in self.study.variants) or self._begun(DISTILLED)):
+            stages = {DISTILLED: replace(stage, title=DISTILLED, teacher=stage.parent), **stages}
+        trained = {name: done for name, each in stages.items() if (done := self._run(each, name))}
+        if len(trained) < len(stages):
+            return None
+        self.candidates = trained | {ORIGINAL: original}
+        if begun and begun.copy_of not in self.candidates:
+            raise other_work(self.folder / BASELINE, f"{begun.copy_of}, which this study does not train")
+        return self._copy((begun and begun.copy_of) or cluster.on_first(self._best_candidate), BASELINE)
+
+    def _baseline(self, stage: Stage) -> Trained | None:
+        """Later seeds repeat the training that won for the first."""
+        name = self._name(BASELINE, stage.seed)
+        if self.study.from_scratch or card_of(stage.parent).trained != "all":
+            return self._run(stage, name)
+        if name == BASELINE:
+            return self._first_baseline(stage)
+        if BASELINE not in self.runs:
+            return None
+        winner = self.runs[BASELINE][0].training.copy_of
+        if winner == ORIGINAL:
+            return self._copy(ORIGINAL, name)
+        return self._run(replace(stage, teacher=stage.parent if winner == DISTILLED else None), name)
+
+    def _go_through(self) -> None:
+        self.runs = {}
+        for seed in range(self.study.seed, self.study.seed + self.study.seeds):
+            for variant, model in self._models:
+                name, parent = self._name(variant.title, seed), self._parent(variant, model, seed)
+                if parent is None:
+                    if self._begun(name):
+                        raise other_work(self.folder / name, "other starting weights than this study would give it")
+                    continue
+                stage = self._stage(variant, parent, seed)
+                if trained := self._baseline(stage) if variant.title == BASELINE else self._run(stage, name):
+                    self.runs.setdefault(variant.title, []).append(trained)
 
     def rehearse(self) -> None:
         """Find a mistake in the last variant before the first has trained, and before anything is written."""
@@ -89,16 +195,13 @@ class Runner:
             with hushed():
                 build(variant, model)
 
+    def check(self) -> None:
+        """Refuse a folder in which any stage holds other work."""
+        self.checking = True
+        try:
+            self._go_through()
+        finally:
+            self.checking = False
+
     def train(self) -> None:
-        for seed in range(self.study.seed, self.study.seed + self.study.seeds):
-            for variant, model in self._models:
-                parent = self._parent(variant, model, seed)
-                recipe = self.study.recipe_for(variant, self.corpus.dataset.task)
-                prepare = partial(build, variant, corpus=self.corpus)
-                stage = Stage(variant.title, parent, prepare, recipe, seed, options=stage_options(variant))
-                if self.study.distil and variant.methods and can_teach(parent, stage.options):
-                    stage = replace(stage, teacher=parent)
-                name = folder_name(variant.title)
-                if seed > self.study.seed:
-                    name, stage = f"{name}.seed{seed}", replace(stage, title=f"{variant.title}, seed {seed}")
-                self.runs.setdefault(variant.title, []).append(stage.run(self.corpus, self.folder / name))
+        self._go_through()

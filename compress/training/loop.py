@@ -1,7 +1,6 @@
 """The training loop."""
 
 import contextlib
-import copy
 import math
 import time
 from collections.abc import Iterator
@@ -13,13 +12,15 @@ from torch import Tensor, nn
 from compress.card import card_of, update_card
 from compress.console import progress, say
 from compress.errors import UserError
+from compress.graph.copying import copy_model
 from compress.tasks.base import Task
 from compress.tasks.recipes import Recipe
 from compress.training import cluster
-from compress.training.checkpoint import Checkpoint, History
+from compress.training.checkpoint import Checkpoint
 from compress.training.features import Features
-from compress.training.optimiser import build_optimiser, rate_factor
+from compress.training.optimiser import build_optimiser, peak_rate, rate_factor
 from compress.training.placed import Placed
+from compress.training.settings import History, check_score_repeats
 
 
 def _batches(count: int, size: int, generator: torch.Generator) -> list[Tensor]:
@@ -66,12 +67,11 @@ class Trainer:
         self.device = cluster.device()
         self.model, self.task, self.recipe, self.seed = model, task, recipe, seed
         self.student = Placed(model, self.device)
-        self.teacher = teacher and Placed(copy.deepcopy(teacher).eval(), self.device)
+        self.teacher = teacher and Placed(copy_model(teacher).eval(), self.device)
         self.features = Features(model, self.teacher.model) if heir and self.teacher and recipe.features else None
         self.objective = cluster.synchronised(_Objective(model, task, recipe, self.features))
-        self.average = Placed(copy.deepcopy(model), self.device) if recipe.average else self.student
-        self.rate = recipe.learning_rate * (1 if card_of(model).trained == "none" else recipe.tuning_rate)
-        self.rate *= recipe.features_rate if self.features else 1
+        self.average = Placed(copy_model(model), self.device) if recipe.average else self.student
+        self.rate = peak_rate(recipe, tuning=card_of(model).trained != "none", features=self.features is not None)
         self.optimiser = build_optimiser(model, recipe)
 
     def _loss(self, indices: Tensor, epoch: int, generator: torch.Generator) -> Tensor:
@@ -116,7 +116,9 @@ class Trainer:
         """Train to the recipe's last epoch, saving to and continuing from `resume`. The model ends on the CPU."""
         state = nn.ModuleList([self.model, self.average.model] if self.recipe.average else [self.model])
         history = resume.restore(state, self.optimiser) if resume else []
-        if history:
+        if resume and history:
+            if validation:
+                check_score_repeats(history, self.validate(validation), resume.path)
             say(f"{title}: continuing after epoch {len(history)}")
         for epoch in range(len(history), self.recipe.epochs):
             label, start = f"{title}, epoch {epoch + 1}/{self.recipe.epochs}", time.perf_counter()

@@ -23,6 +23,11 @@ def build_optimiser(model: nn.Module, recipe: Recipe) -> optim.Optimizer:
     return optim.Adam(groups, decoupled_weight_decay=recipe.optimiser == "adamw", fused=True)
 
 
+def peak_rate(recipe: Recipe, *, tuning: bool, features: bool) -> float:
+    """`tuning` is for weights that have been trained before, and `features` for matching a teacher's insides."""
+    return recipe.learning_rate * (recipe.tuning_rate if tuning else 1) * (recipe.features_rate if features else 1)
+
+
 def rate_factor(recipe: Recipe, step: int, steps_per_epoch: int) -> float:
     """The share of the full learning rate that this step uses. It has no state for a checkpoint to keep."""
     if recipe.milestones is not None:

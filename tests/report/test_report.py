@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
-from compress.report import document, tables
+from compress.report import document, headline, tables
 from compress.report.reading import Reading
 from compress.store import results
 from tests.helpers import result
@@ -41,7 +41,7 @@ def test_the_three_gains_are_kept_apart_and_fewer_macs_can_be_slower():
 
 def test_the_answer_is_the_fastest_within_the_loss():
     reading = Reading(result({"baseline": 4, "near": 3, "far": 1}, scores={"baseline": 90, "near": 89.5, "far": 85}))
-    assert ": near on native" in tables.answer(reading, 1) and ": far on native" in tables.answer(reading, 6)
+    assert ": near on native" in headline.answer(reading, 1) and ": far on native" in headline.answer(reading, 6)
 
 
 def test_cpus_merge_against_their_own_baselines_and_a_change_of_rank_is_named(no_plots):

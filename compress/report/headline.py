@@ -1,0 +1,131 @@
+"""What to ship: a choice that is made on val, and a statement of how it did on the held-out split."""
+
+from dataclasses import dataclass
+
+from compress.measure import statistics
+from compress.measure.statistics import Difference
+from compress.report.reading import Reading, Timed, fastest
+from compress.report.table import number, points, ratio
+from compress.store.results import METRICS, Entry
+
+ROUNDING = 1e-9  # so that a loss of exactly the limit is within it
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """An artefact against an uncompressed model, on the held-out split."""
+
+    score: float
+    reference: str
+    reference_score: float
+    change: Difference
+
+
+def comparisons(reading: Reading, timed: Timed) -> list[Comparison]:
+    """With the reference, and then with any uncompressed model that turns out better than val made it look."""
+    own, found = reading.artefact_score(timed), dict[str, Comparison]()
+    for entry in (reading.reference, reading.best_uncompressed(to_choose=False)):
+        theirs = reading.model_score(entry) if entry else None
+        if own and entry and theirs and all(theirs.value > other.reference_score for other in found.values()):
+            found[entry.name] = Comparison(own.value, entry.name, theirs.value, statistics.change(theirs, own))
+    return list(found.values())
+
+
+def fastest_within(reading: Reading, max_loss: float) -> Timed | None:
+    """Among all runtimes and precisions. Without scores, the fastest of all.
+
+    The fastest of many to pass on a small split has often passed by luck, so a loss on val must stay within the limit
+    with one standard error added.
+    """
+    reference = reading.model_score(reading.reference, to_choose=True) if reading.reference else None
+
+    def qualifies(timed: Timed) -> bool:
+        if reading.is_broken(timed):
+            return False
+        if reference is None:
+            return True
+        if (own := reading.artefact_score(timed, to_choose=True)) is None:
+            return False
+        allowance = statistics.standard_error(reference, own) if reading.has_val else 0
+        return reference.value - own.value + allowance <= max_loss + ROUNDING
+
+    return fastest(filter(qualifies, reading.timed.values()))
+
+
+def is_confirmed(reading: Reading, timed: Timed, max_loss: float) -> bool | None:
+    """None if no images were kept apart from the choice."""
+    found = comparisons(reading, timed)
+    if not found or not reading.has_val or reading.split == "val":
+        return None
+    return -found[-1].change.value <= max_loss + ROUNDING
+
+
+def _points(amount: float) -> str:
+    return f"{amount:g} point{'s' * (amount != 1)}"
+
+
+def _accuracy(reading: Reading, timed: Timed) -> list[str]:
+    sentences: list[str] = []
+    for each in comparisons(reading, timed):
+        change = points(each.change).text
+        if not sentences:
+            scores = f"{each.score:.1f} against {each.reference}'s {each.reference_score:.1f}"
+            sentences.append(f"Its {METRICS[reading.metric]} on {reading.split} is {scores}, a change of {change}.")
+        else:
+            better = f"{each.reference}, which scores {each.reference_score:.1f} on {reading.split}"
+            sentences.append(f"Against {better}, the change is {change}.")
+    return sentences
+
+
+def _confirmation(reading: Reading, timed: Timed, max_loss: float) -> str:
+    if not reading.has_val:
+        return f"This result has no val scores, so the choice was made on {reading.split}, and is unconfirmed."
+    if reading.split == "val":
+        return "The data has no test split, so the choice was made on those same images, and is unconfirmed."
+    change = comparisons(reading, timed)[-1].change
+    if not is_confirmed(reading, timed, max_loss):
+        return f"Test does not confirm the choice: it loses more than {_points(max_loss)} there."
+    doubt = f", though the interval allows a loss of {-change.low:.1f}" if -change.low > max_loss else ""
+    return f"Test confirms the choice{doubt}."
+
+
+def _gain(reading: Reading, timed: Timed, kind: str) -> list[str]:
+    references = reading.references(timed)[kind]
+    best, speedup = fastest(references), reading.gains_of(timed)[kind]
+    if best is None or speedup is None:
+        return []
+    score = reading.artefact_score(best)
+    facts = f"{number(best.ms).text} ms" + (f", {METRICS[reading.metric]} {score.value:.1f}" if score else "")
+    runtimes = list(dict.fromkeys(each.timing.runtime for each in references))
+    among = f", the fastest of {' and '.join(runtimes)}" if len(runtimes) > 1 else ""
+    return [f"{kind.capitalize()} gain: {ratio(speedup).text} against {best.title} ({facts}){among}."]
+
+
+def answer(reading: Reading, max_loss: float) -> str:
+    """What a reader came for."""
+    timed, reference, opening = fastest_within(reading, max_loss), reading.reference, "Fastest"
+    if reference:
+        opening += f" within {_points(max_loss)} of {reference.name}'s {METRICS[reading.metric]}"
+        opening += " on val" if reading.has_val else ""
+    if timed is None:
+        nothing = f"{opening}: nothing that was timed."
+        if not reference:
+            return nothing
+        nothing += f" {reference.name} scores {reading.score(reference, None):.1f} on {reading.split}."
+        return nothing if reading.has_val else f"{nothing} This result has no val scores."
+    sentences = [f"{opening}: {timed.title}, at {number(timed.ms).text} ms."]
+    if reference:
+        sentences += [*_accuracy(reading, timed), _confirmation(reading, timed, max_loss)]
+    return " ".join(sentences + _gain(reading, timed, "total"))
+
+
+def outcome(reading: Reading, entry: Entry) -> list[str]:
+    """What became of one changed model, at each precision."""
+    paragraphs = []
+    for precision in reading.precisions:
+        if timed := reading.lead(entry, precision):
+            sentences = [f"{timed.title} takes {number(timed.ms).text} ms.", *_accuracy(reading, timed)]
+            paragraphs.append(" ".join(sentences + _gain(reading, timed, "method")))
+        else:
+            paragraphs.append(f"In {precision}, no runtime both runs {entry.name} and keeps its accuracy.")
+    return paragraphs
