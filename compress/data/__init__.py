@@ -4,7 +4,19 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from compress.data import arrays, coco, folders, mini_imagenet, named, synthetic, voc, yolo
+from compress.data import (
+    arrays,
+    coco,
+    darknet,
+    folders,
+    labelme,
+    mini_imagenet,
+    named,
+    synthetic,
+    tiny_imagenet,
+    voc,
+    yolo,
+)
 from compress.data.dataset import Dataset, complete_splits
 from compress.errors import UserError, suggestion
 
@@ -16,28 +28,49 @@ NAMED: dict[str, Callable[[], Dataset]] = {
     "food101": named.food101,
     "voc": named.pascal_voc,
 }
-# Each returns None for a path in another layout. Class folders come last, because they match almost anything.
-LAYOUTS = (arrays.read, yolo.read, voc.read, coco.read, mini_imagenet.read, folders.read)
+# Each returns None for a path in another layout. Class folders are tried last, because they match almost anything.
+LAYOUTS = (
+    arrays.read,
+    yolo.read,
+    voc.read,
+    coco.read,
+    voc.read_loose,
+    labelme.read,
+    darknet.read,
+    mini_imagenet.read,
+    tiny_imagenet.read,
+)
 
 
-def _read(path: Path) -> Dataset:
+def _read(path: Path, need_labels: bool) -> Dataset:
     if not path.exists():
         raise UserError(
             f"There is no dataset at '{path}'.{suggestion(str(path), NAMED)} Give a path, or one of {', '.join(NAMED)}."
         )
-    for layout in LAYOUTS:
-        if dataset := layout(path.resolve()):
+    real = path.resolve()
+    if real.is_file() and real.suffix != path.suffix:  # a link into a cache, whose files are named by their hashes
+        real = path.parent.resolve() / path.name
+    for layout in (*LAYOUTS, folders.read if need_labels else folders.read_unlabelled):
+        if dataset := layout(real):
             return dataset
+    if not need_labels:
+        raise UserError(f"Found no images in {path}. Check the path.")
     raise UserError(
         f"Found no labelled images in {path}. Use class folders, an .npz, Mini-ImageNet's CSVs, "
-        "or a folder in the COCO, VOC or YOLO layout."
+        "or a folder in the COCO, VOC, YOLO or LabelMe layout."
     )
 
 
-def open_dataset(data: str | Path) -> Dataset:
-    """The dataset of that name or at that path, with its missing splits made. Write ./voc for a folder called voc."""
-    dataset = NAMED[data]() if isinstance(data, str) and data in NAMED else _read(Path(data).expanduser())
+def open_dataset(data: str | Path, *, need_labels: bool = True) -> Dataset:
+    """The dataset of that name or at that path, with its missing splits made. Write ./voc for a folder called voc.
+
+    Without `need_labels`, any folder of images will do. Annotations still decide which images are in which split.
+    """
+    is_named = isinstance(data, str) and data in NAMED
+    dataset = NAMED[str(data)]() if is_named else _read(Path(data).expanduser(), need_labels)
     dataset.splits = complete_splits(dataset.splits)
+    if not need_labels:
+        return dataset
     if dataset.task == "detect" and not any(sample.boxes for part in dataset.splits.values() for sample in part):
         raise UserError(f"{data} yields no boxes. Check that its annotations match its images.\n{dataset.summary()}")
     if dataset.task == "classify" and len(dataset.classes) < 2:

@@ -8,33 +8,70 @@ from pathlib import Path
 import numpy as np
 
 from compress.data.dataset import SPLITS, Dataset, Sample
+from compress.data.decoding import MODES
+from compress.data.names import class_name, in_order
+from compress.data.stretching import gaps_filled
 from compress.errors import UserError, first_line
 
 MIN_SIDE = 16  # smaller images are enlarged, or a network's strides would leave its later layers no map to work on
 
 
-def _as_images(x: np.ndarray, origin: str) -> np.ndarray:
-    """N × H × W, or N × H × W × C, in a type that Pillow reads."""
-    if x.ndim == 4 and x.shape[1] in (1, 3) and x.shape[3] not in (1, 3, 4):
-        x = x.transpose(0, 2, 3, 1)
-    if x.ndim == 4 and x.shape[3] == 1:
-        x = x[..., 0]
-    if not (x.ndim == 3 or (x.ndim == 4 and x.shape[3] in (3, 4))) or x.dtype.kind not in "buif" or not x.size:
+def _channels_last(x: np.ndarray, origin: str) -> np.ndarray:
+    """N × H × W for one channel, and otherwise N × H × W × C."""
+    if x.ndim not in (3, 4) or x.dtype.kind not in "buif" or not x.size:
         raise UserError(f"{origin} has shape {x.shape} and type {x.dtype}. Store N×H×W, N×H×W×C or N×C×H×W numbers.")
-    if x.dtype == np.uint8 or (x.dtype == np.uint16 and x.ndim == 3):
+    if x.dtype.kind == "f" and not (usable := np.isfinite(x).reshape(len(x), -1).any(axis=1)).all():
+        raise UserError(f"{origin}[{usable.argmin()}] has no pixel that is a finite number. Remove it.")
+    if x.ndim == 4 and x.shape[3] not in MODES:
+        if x.shape[1] == x.shape[3] and x.shape[1] not in MODES:
+            raise UserError(f"{origin} has shape {x.shape}, in which the channels could come first or last.")
+        if x.shape[1] in (1, 3) or x.shape[1] < x.shape[3]:
+            x = x.transpose(0, 2, 3, 1)
+    return x[..., 0] if x.ndim == 4 and x.shape[3] == 1 else x
+
+
+def _white_level(parts: Sequence[np.ndarray], origin: str) -> int | None:
+    """1 or 255, for all splits alike. None for measurements, such as temperatures, that bytes could not hold."""
+    if all(x.dtype == np.uint8 for x in parts):
+        return 255
+    if any(x.dtype == np.uint16 and x.ndim == 3 for x in parts):
+        return None
+    finite = [x[np.isfinite(x)] if x.dtype.kind == "f" else x for x in parts]
+    low, high = min(x.min() for x in finite), max(x.max() for x in finite)
+    if low < 0 and parts[0].ndim == 4 and parts[0].shape[3] == 3:
+        raise UserError(f"{origin} runs from {low:g} to {high:g}. Store colours before they are normalised.")
+    if low < 0 or high > 255:
+        return None
+    if high <= 1:
+        return 1
+    rounding_flattens = high < 128 and any(x.dtype.kind == "f" and np.any(x != np.rint(x)) for x in finite)
+    return None if rounding_flattens else 255
+
+
+def _as_bytes(x: np.ndarray, white: int) -> np.ndarray:
+    if x.dtype == np.uint8:
         return x
-    if not 0 <= x.min() <= x.max() <= 255:
-        raise UserError(f"{origin} runs from {x.min():g} to {x.max():g}. Store pixels from 0 to 255, or from 0 to 1.")
-    return np.rint(x * 255.0 if x.max() <= 1 else x).astype(np.uint8)
+    levels = x * (255.0 / white)
+    for index in np.flatnonzero(~np.isfinite(levels).reshape(len(x), -1).all(axis=1)):
+        levels[index] = gaps_filled(levels[index])
+    return np.rint(levels).astype(np.uint8)
 
 
 def _as_labels(y: np.ndarray, count: int, origin: str) -> np.ndarray:
-    if y.ndim == 2:
-        y = y[:, 0] if y.shape[1] == 1 else y.argmax(axis=1)  # a column, or one-hot rows
+    if y.dtype.kind == "f" and not np.isfinite(y).all():
+        raise UserError(f"{origin} holds NaN or infinity. Store whole numbers or names.")
+    if y.ndim == 2 and y.shape[1] == 1:
+        y = y[:, 0]
+    elif y.ndim == 2 and y.size and y.dtype.kind in "biuf":
+        if y.max() > 1 or np.any(np.sum(y == y.max(axis=1, keepdims=True), axis=1) > 1):
+            raise UserError(f"{origin} has rows that are not one-hot. Store one label for each image.")
+        y = y.argmax(axis=1)
     if y.shape != (count,):
         raise UserError(f"{origin} has shape {y.shape}, but there are {count} images. Store one label for each.")
     if y.dtype.kind == "f" and not np.all(y == np.rint(y)):
-        raise UserError(f"{origin} holds fractions or NaN. Store whole numbers or names.")
+        raise UserError(f"{origin} holds fractions. Store whole numbers or names.")
+    if y.dtype.kind == "S":
+        return np.strings.decode(y, "utf-8", "surrogateescape")
     return y.astype(np.int64 if y.dtype.kind in "biuf" else str)
 
 
@@ -42,17 +79,17 @@ def from_arrays(
     name: str, arrays: Mapping[str, tuple[np.ndarray, np.ndarray]], names: Sequence[str] | None = None
 ) -> Dataset:
     """`arrays` holds each split's images and labels. With `names`, the labels are indices into it."""
-    splits, values = {}, set()
-    for split, (x, y) in arrays.items():
-        images = _as_images(x, f"{name}: x_{split}")
-        labels = _as_labels(y, len(images), f"{name}: y_{split}").tolist()
-        values |= set(labels)
-        splits[split] = [
-            Sample(f"{split}/{index}", image, names[label] if names else str(label))
-            for index, (image, label) in enumerate(zip(images, labels, strict=True))
-        ]
-    size = (max(MIN_SIDE, images.shape[1]), max(MIN_SIDE, images.shape[2]))
-    return Dataset(name, "classify", list(names or map(str, sorted(values))), splits, size=size)
+    images = {split: _channels_last(x, f"{name}: x_{split}") for split, (x, _) in arrays.items()}
+    white = _white_level(list(images.values()), name)
+    splits = {}
+    for split, (_, y) in arrays.items():
+        x, origin = images[split], f"{name}: y_{split}"
+        values = _as_labels(y, len(x), origin).tolist()
+        labels = {value: names[value] if names else class_name(str(value), origin) for value in set(values)}
+        pairs = zip(_as_bytes(x, white) if white else x, values, strict=True)
+        splits[split] = [Sample(f"{split}/{index}", image, labels[value]) for index, (image, value) in enumerate(pairs)]
+    classes = list(names or in_order(sample.label for samples in splits.values() for sample in samples))
+    return Dataset(name, "classify", classes, splits, size=(max(MIN_SIDE, x.shape[1]), max(MIN_SIDE, x.shape[2])))
 
 
 def read(path: Path) -> Dataset | None:

@@ -1,23 +1,19 @@
 """Labelled images, whatever layout they came in."""
 
 import hashlib
-import unicodedata
+import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from compress.card import Size, TaskName
+from compress.data.names import canonical, in_order
 from compress.errors import UserError
 
 SPLITS = ("train", "val", "test")
-SPLIT_ALIASES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validate", "validation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 Corners = tuple[float, float, float, float]  # left, top, right, bottom, in pixels of the image as displayed
 
 
@@ -25,9 +21,9 @@ Corners = tuple[float, float, float, float]  # left, top, right, bottom, in pixe
 class Box:
     label: str
     corners: Corners
-    ignore: bool = (
-        False  # VOC's "difficult" or COCO's "iscrowd": finding it earns nothing, and missing it costs nothing
-    )
+    ignore: bool = False  # VOC's "difficult" or COCO's "iscrowd": finding it earns nothing, missing it costs nothing
+    # An ignored region of many objects. Checkpoints hold a digest of each box's repr, which therefore must not change.
+    crowd: bool = field(default=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,11 +61,6 @@ class Dataset:
         return f"{self.name}: {len(self.classes)} classes; {sizes}{notes}"
 
 
-def canonical(name: str) -> str:
-    """macOS stores the accents of file names decomposed, and other systems composed."""
-    return unicodedata.normalize("NFC", name)
-
-
 def _percentile(sample: Sample) -> int:
     return int.from_bytes(hashlib.sha256(canonical(sample.key).encode(errors="surrogateescape")).digest()[:8]) % 100
 
@@ -85,16 +76,14 @@ def complete_splits(splits: dict[str, list[Sample]]) -> dict[str, list[Sample]]:
     return complete
 
 
-def clean_boxes(boxes: Iterable[Box], size: Size, notes: Counter[str]) -> tuple[Box, ...]:
-    """Clip boxes to their image and drop the empty ones, counting both."""
-    kept = []
-    for box in boxes:
-        limits = (size[1], size[0]) * 2
-        left, top, right, bottom = (min(max(edge, 0), limit) for edge, limit in zip(box.corners, limits, strict=True))
-        if not (right > left and bottom > top):
-            notes["boxes dropped, having no area inside the image"] += 1
-            continue
-        clipped = (left, top, right, bottom)
-        notes["boxes clipped to the image"] += max(abs(a - b) for a, b in zip(clipped, box.corners, strict=True)) > 0.01
-        kept.append(Box(box.label, clipped, box.ignore))
-    return tuple(kept)
+def from_samples(name: str, task: TaskName, splits: dict[str, list[Sample]], notes: Counter[str]) -> Dataset:
+    """A dataset whose classes are those that its samples use."""
+    samples = [sample for part in splits.values() for sample in part]
+    labelled: Sequence[Sample | Box]
+    labelled = samples if task == "classify" else [box for sample in samples for box in sample.boxes]
+    return Dataset(name, task, in_order(item.label for item in labelled), splits, notes)
+
+
+def key_of(image: Path, root: Path) -> str:
+    """The image may lie outside the dataset's folder."""
+    return Path(os.path.relpath(image, root)).as_posix()

@@ -1,71 +1,104 @@
-"""Finding image files, and reading them as a viewer would show them."""
+"""Finding image files and reading them, with a message that names any that cannot be read."""
 
 import contextlib
 import os
-import warnings
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image, UnidentifiedImageError
 
 from compress.card import Size
+from compress.data import decoding
 from compress.errors import UserError, first_line
 
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}
-MAX_PIXELS = 120_000_000
+SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 
 
 def is_junk(name: str) -> bool:
-    return name.startswith((".", "__MACOSX"))
+    return name.startswith((".", *SYSTEM_FOLDERS))
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.is_dir() and not is_junk(path.name))
+    return sorted(path for path in folder.iterdir() if not is_junk(path.name) and path.is_dir())
 
 
-def find_files(folder: Path, suffixes: set[str] = SUFFIXES) -> list[Path]:
-    """The files with these suffixes, in any letter case, anywhere below `folder`."""
-    found = []
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not is_junk(name)]
-        paths = (Path(parent, name) for name in names if not is_junk(name))
-        found += [path for path in paths if path.suffix.lower() in suffixes]
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            return sorted((entry for entry in entries if not is_junk(entry.name)), key=lambda entry: entry.name)
+    except OSError as error:
+        raise UserError(f"Cannot list the folder {folder}: {error.strerror}.") from error
+
+
+def find_files(folder: Path, suffixes: Collection[str] = SUFFIXES) -> list[Path]:
+    """The files with these suffixes, in any letter case, anywhere below `folder`.
+
+    Links are followed, but never back up the tree, and no folder is read twice.
+    """
+    found, visited, waiting = [], set(), deque([folder])
+    top = folder.resolve()
+    while waiting:
+        current = waiting.popleft()
+        real = current.resolve()
+        if real in visited:
+            continue
+        visited.add(real)
+        for entry in _entries(current):
+            path = current / entry.name
+            wanted = path.suffix.lower() in suffixes
+            if entry.is_symlink() and not path.exists():
+                if wanted or not path.suffix:  # which may have been a folder
+                    raise UserError(f"{path} is a link to {path.readlink()}, which is missing. Mend or remove it.")
+            elif entry.is_dir() and entry.is_symlink():
+                if not any(place.is_relative_to(path.resolve()) for place in (real, top)):
+                    waiting.append(path)  # last, so that a folder is found under its own name if it has one here
+            elif entry.is_dir():
+                waiting.appendleft(path)
+            elif wanted and entry.is_file():
+                found.append(path)
     return sorted(found)
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _named(source: Path | np.ndarray) -> Iterator[None]:
     try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(path)
-        with image:
-            if image.width * image.height > MAX_PIXELS:
-                raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
-            yield image
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UserError(f"Cannot read the image {path}: {first_line(error)}. Repair or remove it.") from error
+        yield
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        if isinstance(source, np.ndarray):
+            raise UserError(f"Cannot read an image of shape {source.shape}: {first_line(error)}.") from error
+        cause = first_line(error)
+        if isinstance(error, UnidentifiedImageError) and source.suffix.lower() in (".tif", ".tiff"):
+            cause = "it is damaged, or holds doubles, float colours or many bands, which can be read only from an .npz"
+        raise UserError(f"Cannot read the image {source}: {cause}. Repair or remove it.") from error
+
+
+@dataclass(frozen=True)
+class Header:
+    size: Size  # as displayed
+    orientation: int  # EXIF's, from 1 to 8. From 5 on, the stored rows are displayed as columns.
+
+
+def read_header(path: Path) -> Header:
+    with _named(path), decoding.opened(path) as image:
+        orientation = decoding.orientation(image)
+        turned = orientation > 4 and image.format != "TIFF"  # Pillow gives a TIFF's size as displayed
+        return Header((image.width, image.height) if turned else (image.height, image.width), orientation)
 
 
 def displayed_size(path: Path) -> Size:
-    """Height and width after EXIF rotation, from the file's header."""
-    with _opened(path) as image:
-        turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1) > 4  # PNG's own method decodes it all
-        return (image.width, image.height) if turned else (image.height, image.width)
+    return read_header(path).size
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # 16-bit thermal values span a narrow range, which convert() would clip
-        values = np.asarray(image, dtype=np.float32)
-        image = Image.fromarray(np.rint((values - values.min()) * (255 / (np.ptp(values) or 1))).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+def read_pixels(source: Path | np.ndarray, stretch: str = "robust", channels: int = 3) -> np.ndarray:
+    """H × W × `channels` bytes. `stretch` is the rule for deeper samples."""
+    with _named(source):
+        return decoding.decode(source, stretch, channels)
 
 
-def read_image(source: Path | np.ndarray) -> Image.Image:
-    """8-bit RGB. A deeper image is stretched from its own minimum to its own maximum."""
-    if isinstance(source, np.ndarray):
-        return _to_rgb(Image.fromarray(source))
-    with _opened(source) as image:
-        return _to_rgb(ImageOps.exif_transpose(image))
+def read_image(source: Path | np.ndarray, stretch: str = "robust") -> Image.Image:
+    """8-bit RGB, as a viewer would show it."""
+    return Image.fromarray(read_pixels(source, stretch))

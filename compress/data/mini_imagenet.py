@@ -4,7 +4,8 @@ import csv
 import io
 from pathlib import Path
 
-from compress.data.dataset import SPLIT_ALIASES, Dataset, Sample, canonical
+from compress.data.dataset import Dataset, Sample
+from compress.data.names import SPLIT_ALIASES, class_name, in_order
 from compress.errors import UserError
 from compress.files import read_text
 
@@ -24,7 +25,7 @@ def _samples(table: Path, root: Path) -> list[Sample]:
         image = root / "images" / cells.get("filename", "")
         if not image.is_file() or not cells.get("label") or any(row[len(header) :]):
             raise UserError(f"{table}, line {line}: expected a file in images/ and its label, not '{','.join(row)}'.")
-        samples.append(Sample(f"images/{cells['filename']}", image, canonical(cells["label"])))
+        samples.append(Sample(f"images/{cells['filename']}", image, class_name(cells["label"], table)))
     return samples
 
 
@@ -36,7 +37,7 @@ def read(root: Path) -> Dataset | None:
         return None
     splits = {SPLIT_ALIASES[table.stem.lower()]: _samples(table, root) for table in sorted(tables)}
     labels = [{sample.label for sample in samples} for samples in splits.values()]
-    classes = sorted(set[str]().union(*labels))
+    classes = in_order(set[str]().union(*labels))
     if sum(map(len, labels)) == len(classes):
         # The published CSVs are few-shot splits, with other classes in each. A classifier needs them pooled.
         splits = {"train": [sample for samples in splits.values() for sample in samples]}

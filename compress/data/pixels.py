@@ -9,35 +9,16 @@ from pathlib import Path
 import numpy as np
 import platformdirs
 import torch
-from PIL import Image, ImageOps
 from torch import Tensor
 
-from compress.card import Preprocess, Size
+from compress.card import Preprocess
 from compress.console import progress
-from compress.data.images import read_image
+from compress.data.images import read_pixels
+from compress.data.resizing import canvas_size, input_corner, to_canvas
+from compress.data.resizing import letterbox_scale as letterbox_scale
 
 MEMORY_BYTES = 1 << 30  # larger sets are decoded into a temporary file, which the system pages in as needed
 GPU_SHARE = 0.25  # of a GPU's free memory, which a set may take
-
-
-def canvas_size(preprocess: Preprocess) -> Size:
-    height, width = preprocess.size
-    return int(height / preprocess.crop), int(width / preprocess.crop)
-
-
-def letterbox_scale(size: Size, canvas: Size) -> float:
-    return min(canvas[0] / size[0], canvas[1] / size[1])
-
-
-def _fit(image: Image.Image, preprocess: Preprocess) -> Image.Image:
-    height, width = canvas_size(preprocess)
-    method = Image.Resampling[preprocess.interpolation.upper()]
-    if preprocess.fit == "crop":
-        return ImageOps.fit(image, (width, height), method)
-    scale = letterbox_scale((image.height, image.width), (height, width))
-    canvas = Image.new("RGB", (width, height))  # black, with the image at the top left
-    canvas.paste(image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale))), method))
-    return canvas
 
 
 def _allocate(shape: tuple[int, ...]) -> np.ndarray:
@@ -53,20 +34,20 @@ def _allocate(shape: tuple[int, ...]) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Pixels:
-    canvases: np.ndarray  # N × H × W × 3 bytes
+    canvases: np.ndarray  # N × H × W × C bytes
     sizes: np.ndarray  # N × 2: the height and width of each original
     preprocess: Preprocess
     _kept: dict[torch.device, Tensor] = field(default_factory=dict, repr=False)
 
     @classmethod
     def decode(cls, sources: Sequence[Path | np.ndarray], preprocess: Preprocess) -> "Pixels":
-        canvases = _allocate((len(sources), *canvas_size(preprocess), 3))
+        canvases = _allocate((len(sources), *canvas_size(preprocess), preprocess.channels))
         sizes = np.empty((len(sources), 2), np.int64)
 
         def read(chunk: range) -> None:
             for index in chunk:
-                image = read_image(sources[index])
-                canvases[index], sizes[index] = np.asarray(_fit(image, preprocess)), (image.height, image.width)
+                pixels = read_pixels(sources[index], preprocess.stretch, preprocess.channels)
+                canvases[index], sizes[index] = to_canvas(pixels, preprocess), pixels.shape[:2]
 
         chunks = [range(len(sources))[start : start + 64] for start in range(0, len(sources), 64)]
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
@@ -84,16 +65,16 @@ class Pixels:
         return self._kept[device]
 
     def take(self, indices: Tensor, device: torch.device | str = "cpu") -> Tensor:
-        """Whole canvases, as N × 3 × H × W floats from 0 to 255."""
+        """Whole canvases, as N × C × H × W floats from 0 to 255."""
         canvases = self._kept_for(torch.device(device))
         return canvases.index_select(0, indices.to(canvases.device)).to(device).permute(0, 3, 1, 2).float()
 
     def normalise(self, images: Tensor) -> Tensor:
-        mean, std = (images.new_tensor(x).view(3, 1, 1) * 255 for x in (self.preprocess.mean, self.preprocess.std))
+        mean, std = (images.new_tensor(x).view(-1, 1, 1) * 255 for x in (self.preprocess.mean, self.preprocess.std))
         return (images - mean).div_(std)
 
     def inputs(self, indices: Tensor) -> Tensor:
         """What the network sees of these images when it is scored or deployed."""
         height, width = self.preprocess.size
-        top, left = (self.canvases.shape[1] - height) // 2, (self.canvases.shape[2] - width) // 2
+        top, left = input_corner(self.preprocess)
         return self.normalise(self.take(indices)[:, :, top : top + height, left : left + width])

@@ -1,97 +1,85 @@
-"""YOLO: a YAML file that names the classes and the splits, and a text file of boxes for each image."""
+"""YOLO as Ultralytics has it: a YAML file that names the classes and the splits."""
 
 import os
-from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import yaml
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, PositiveInt
 
-from compress.card import Size
-from compress.data.dataset import SPLIT_ALIASES, Box, Dataset, Sample, canonical, clean_boxes
-from compress.data.folders import split_folders
-from compress.data.images import displayed_size, find_files, is_junk
+from compress.data.dataset import SPLITS, Dataset
+from compress.data.images import find_files, is_junk, subfolders
+from compress.data.names import SPLIT_ALIASES, class_name
+from compress.data.yolo_labels import Schema, labelled
 from compress.errors import UserError
 from compress.files import parse, read_text, validate
 
 SUFFIXES = (".yaml", ".yml")
+MAX_CLASSES = 100_000
 
 
 class _Config(BaseModel):
-    names: dict[int, str] | list[str]
+    names: dict[int, str] | list[str] = []
+    nc: int = Field(0, ge=0, le=MAX_CLASSES)
+    kpt_shape: tuple[PositiveInt, PositiveInt] = (0, 0)
     path: str = ""
     train: str | list[str] = ""
     val: str | list[str] = ""
     test: str | list[str] = ""
 
 
-def _images(entry: str, split: str, base: str, root: Path) -> list[Path]:
+def _first_existing(paths: Iterable[Path]) -> Path | None:
+    found = next(filter(os.path.exists, paths), None)
+    return found and Path(os.path.normpath(found))
+
+
+def _tails(named: Path, root: Path) -> Iterator[Path]:
     """Exports name paths as they were on the exporting machine, so ever shorter tails of them are tried."""
-    parts = Path(base, entry.replace("\\", "/")).parts
-    tails = [root.joinpath(*parts[start:]) for start in range(len(parts))]
-    inside = [tail for tail in tails if tail.resolve().is_relative_to(root.resolve())]
-    renamed = [folder for name, folder in split_folders(root) if name == split]
-    own = [tail for tail in inside if tail != root / "images" or len(parts) == 1]  # not the parent of all splits
-    place = next((path for path in (*own, *renamed, *tails[:1]) if path.exists()), None)
+    for start in range(len(named.parts)):
+        tail = Path(os.path.normpath(root.joinpath(*named.parts[start:])))
+        if tail.is_relative_to(root) and tail != root / "images":  # which is the parent of all splits
+            yield tail
+
+
+def listed_images(listing: Path, root: Path) -> list[Path]:
+    """The images that a text file names, one on each line."""
+    images = []
+    for number, line in enumerate(read_text(listing).splitlines(), start=1):
+        if line.strip():
+            named = Path(line.strip().replace("\\", "/"))
+            image = _first_existing((listing.parent / named, root / named)) or _first_existing(_tails(named, root))
+            if image is None:
+                raise UserError(f"{listing}, line {number}: there is no image '{line.strip()}'. Correct or remove it.")
+            images.append(image)
+    return images
+
+
+def locate(entry: str, split: str, origin: Path, base: str = "") -> Path:
+    """The folder or the list that `origin` gives for a split: where it says, or failing that somewhere like it."""
+    root, named = origin.parent, Path(base.replace("\\", "/"), entry.replace("\\", "/")).expanduser()
+    renamed = (folder for folder in subfolders(root) if SPLIT_ALIASES.get(folder.name.lower()) == split)
+    # Where `base` is the dataset's folder on another machine, the entry itself still holds.
+    own = [root / entry] if base and not entry.startswith("..") else []
+    place = _first_existing((root / named, *_tails(named, root), *own, *renamed))
     if place is None:
-        raise UserError(f"The {split} images '{entry}' are not in {root}. Correct that line of the YAML file.")
-    if place.is_dir():
-        return find_files(place)
-    return [place.parent / line.strip() for line in read_text(place).splitlines() if line.strip()]
+        raise UserError(f"The {split} images '{entry}' are not in {root}. Correct that line of {origin.name}.")
+    return place
 
 
-def _label_folder(image: Path) -> Path:
-    """labels/ mirrors the last images/ in the path. Without one, labels lie beside the images."""
-    for parent in image.parents:
-        if parent.name.lower() == "images":
-            twins = [path for path in parent.parent.iterdir() if path.name.lower() == "labels"]
-            return twins[0] / image.parent.relative_to(parent) if twins else image.parent
-    return image.parent
+def _images(entries: str | list[str], split: str, origin: Path, base: str) -> list[Path]:
+    places: dict[Path, str] = {}
+    for entry in filter(None, [entries] if isinstance(entries, str) else entries):
+        place = locate(entry, split, origin, base)
+        if Path(other := places.setdefault(place, entry)) != Path(entry):
+            raise UserError(f"{origin}: '{other}' and '{entry}' both lead to {place}. Correct the one that has moved.")
+    groups = (find_files(place) if place.is_dir() else listed_images(place, origin.parent) for place in places)
+    return [image for images in groups for image in images]
 
 
-def _boxes(path: Path, names: dict[int, str], size: Size, strays: Counter[str] | None) -> list[Box]:
-    """A class that has no name is counted in `strays`, or else is an error."""
-    boxes, (height, width) = [], size
-    for number, line in enumerate(read_text(path).splitlines(), start=1):
-        if not line.strip():
-            continue
-        try:
-            label, *values = map(float, line.split())
-        except ValueError:
-            label, values = -1, []
-        if len(values) == 4:
-            x, y, w, h = values
-            values = [x - w / 2, y - h / 2, x + w / 2, y + h / 2]
-        if len(values) < 4 or len(values) % 2 or not all(abs(value) < 2 for value in values):
-            raise UserError(f"{path}, line {number}: expected a class, then a box or a polygon scaled from 0 to 1.")
-        if label not in names and strays is not None:
-            strays["held-out boxes dropped, their class having no name in the YAML file"] += 1
-            continue
-        if label not in names:
-            raise UserError(f"{path}, line {number}: class {label:g} is not among the YAML file's {len(names)} names.")
-        xs, ys = values[::2], values[1::2]
-        boxes.append(Box(names[int(label)], (min(xs) * width, min(ys) * height, max(xs) * width, max(ys) * height)))
-    return boxes
-
-
-def _samples(images: list[Path], names: dict[int, str], root: Path, split: str, notes: Counter[str]) -> list[Sample]:
-    strays = None if split == "train" else notes  # in train, they would mean that the names belong to other labels
-    folders = {parent: _label_folder(image) for parent, image in {image.parent: image for image in images}.items()}
-    labels = {
-        (path.parent, canonical(path.stem)): path
-        for folder in set(folders.values())
-        for path in find_files(folder, {".txt"})
-        if path.name != "classes.txt"
-    }
-    samples, used = [], set()
-    for image in images:
-        label, size = labels.get((folders[image.parent], canonical(image.stem))), displayed_size(image)
-        notes["images with no label file, kept as background"] += label is None
-        used.add(label)
-        boxes = clean_boxes(_boxes(label, names, size, strays), size, notes) if label else ()
-        samples.append(Sample(Path(os.path.relpath(image, root)).as_posix(), image, boxes=boxes))
-    notes["label files ignored, having no image"] += len(set(labels.values()) - used)
-    return samples
+def _describes_data(raw: object) -> bool:
+    """A model's YAML file has `nc` too, but no splits."""
+    keys = {SPLIT_ALIASES.get(key.lower(), key.lower()) for key in raw} if isinstance(raw, dict) else set()
+    return "names" in keys or ("nc" in keys and not keys.isdisjoint(SPLITS))
 
 
 def read(path: Path) -> Dataset | None:
@@ -102,23 +90,17 @@ def read(path: Path) -> Dataset | None:
         for file in candidates
         if file.suffix.lower() in SUFFIXES and not is_junk(file.name)
     }
-    configs = {file: raw for file, raw in parsed.items() if isinstance(raw, dict) and "names" in map(str.lower, raw)}
+    configs = {file: raw for file, raw in parsed.items() if _describes_data(raw)}
     if not configs:
         return None
     if len(configs) > 1:
         raise UserError(f"{path} holds {' and '.join(file.name for file in configs)}. Pass one of them as --data.")
     ((file, raw),) = configs.items()
     entries = {SPLIT_ALIASES.get(key.lower(), key.lower()): value for key, value in raw.items()}
-    config = validate(_Config, {key: value for key, value in entries.items() if value not in ("null", "~")}, file)
-    numbered = config.names if isinstance(config.names, dict) else dict(enumerate(config.names))
-    names = {number: canonical(name) for number, name in sorted(numbered.items())}
-    notes: Counter[str] = Counter()
-    splits, seen = {}, set[Path]()
-    for split, entry in (("train", config.train), ("val", config.val), ("test", config.test)):
-        places = filter(None, [entry] if isinstance(entry, str) else entry)
-        images = [image for place in places for image in _images(place, split, config.path, file.parent)]
-        fresh = [image for image in images if image not in seen]
-        notes["images listed in two splits, kept in the first"] += len(images) - len(fresh)
-        seen.update(fresh)
-        splits[split] = _samples(fresh, names, file.parent, split, notes)
-    return Dataset(file.parent.name, "detect", list(dict.fromkeys(names.values())), splits, notes)
+    config = validate(_Config, {key: value for key, value in entries.items() if value not in ("", "null", "~")}, file)
+    given = config.names or list(map(str, range(config.nc)))
+    numbered = given if isinstance(given, dict) else dict(enumerate(given))
+    names = {number: class_name(name, file) for number, name in sorted(numbered.items())}
+    keypoints, values_each = config.kpt_shape
+    listed = {split: _images(getattr(config, split), split, file, config.path) for split in SPLITS}
+    return labelled(file.parent, listed, Schema(names, file, keypoints * values_each))

@@ -1,6 +1,8 @@
 import json
+import os
 import pickle
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ import compress
 from compress import UserError
 from compress.card import update_card
 from compress.data import named, open_dataset
+from compress.data.images import read_pixels
 from compress.measure.corpus import Corpus
 from tests.helpers import TINY, picture, write
 
@@ -86,3 +89,135 @@ def test_a_failed_download_says_where_to_unpack(monkeypatch, tmp_path):
     monkeypatch.setattr(datasets.cifar, "download_and_extract_archive", offline)
     with pytest.raises(UserError, match="no route.*unpack it in"):
         open_dataset("cifar10")
+
+
+def labels(path, **options):
+    return {key: label for rows in keys(open_dataset(path, **options)).values() for key, label in rows}
+
+
+def pictures(*paths):
+    for path in paths:
+        picture(Path("set", path))
+
+
+def test_train_and_test_may_be_classes():
+    pictures("bus/1.png", "train/2.png", "test/3.png")
+    assert labels("set") == {"bus/1.png": "bus", "train/2.png": "train", "test/3.png": "test"}
+
+
+def test_split_folders_may_have_longer_names():
+    pictures("train_set/a/1.png", "train_set/b/2.png", "test_set/a/3.png")
+    dataset = open_dataset("set")
+    assert (dataset.classes, keys(dataset)["test"]) == (["a", "b"], [("test_set/a/3.png", "a")])
+
+
+def test_an_unlabelled_test_folder_is_no_class():
+    pictures("train/a/1.png", "train/b/2.png", "val/a/3.png", "test/unknown/4.png")
+    dataset = open_dataset("set")
+    assert (dataset.classes, dataset.held_out) == (["a", "b"], "val") and "test images ignored" in dataset.summary()
+
+
+def test_tiny_imagenet():
+    pictures("train/n1/images/1.JPEG", "train/n2/images/2.JPEG", "val/images/3.JPEG", "test/images/4.JPEG")
+    write(Path("set/train/n1/n1_boxes.txt"), "1.JPEG\t0\t0\t9\t9\n")
+    write(Path("set/val/val_annotations.txt"), "3.JPEG\tn2\t0\t0\t9\t9\n")
+    assert labels("set") == {"train/n1/images/1.JPEG": "n1", "train/n2/images/2.JPEG": "n2", "val/images/3.JPEG": "n2"}
+
+
+@pytest.mark.parametrize(
+    ("paths", "message"),
+    [
+        (("train/old/1.png", "train/new/2.png", "bus/old/3.png"), "could be a class like bus"),
+        (("train/a/1.png", "train/b/2.png", "val/A_/3.png", "val/B_/4.png"), "none of the val split's classes"),
+        (("a/1.png", "\u00a0/2.png"), "empty name"),
+        (("images/1.png", "masks/1.png"), "masks annotates"),
+        (("a/1.png", "a/1_mask.png", "b/2.png"), "1_mask.png annotates"),
+    ],
+)
+def test_doubtful_folders_are_refused(paths, message):
+    pictures(*paths)
+    with pytest.raises(UserError, match=message):
+        open_dataset("set")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("day/p1.txt", "0 .5 .5 .1 .1"),
+        ("ann/p1.png.json", '{"objects": []}'),
+        ("meta/all.json", '{"annotations": [{"bbox": [1, 2, 3, 4]}]}'),
+        ("cvat.xml", '<annotations><image name="p1.png"><box label="a" xtl="1"/></image></annotations>'),
+        ("boxes.csv", "filename,class,xmin,ymin,xmax,ymax\np1.png,a,1,2,3,4"),
+        ("list.txt", "day/p1.png 1,2,3,4,0"),
+        ("labels.csv", "id,label\np1,cat\np2,dog\np3,cat"),
+    ],
+)
+def test_a_folder_with_annotations_is_not_class_folders(name, text):
+    pictures("day/p1.png", "day/p2.png", "night/p3.png")
+    write(Path("set", name), text)
+    with pytest.raises(UserError, match=f"{Path(name).name} annotates"):
+        open_dataset("set")
+
+
+def test_files_that_only_describe_class_folders_are_harmless():
+    pictures("mask/p1.png", "mask/p2.png", "no_mask/p3.png")
+    write(Path("set/README.txt"), "Not for segmentation , and with no bbox.\nmask/p1.png by A. Person, 2020")
+    write(Path("set/index.csv"), "path,label\nmask/p1.png,1\nmask/p2.png,1\nno_mask/p3.png,0")
+    write(Path("set/classes.txt"), "mask\nno_mask")
+    assert open_dataset("set").classes == ["mask", "no_mask"]
+
+
+def test_numbered_classes_are_in_numeric_order():
+    pictures(*(f"{number}/1.png" for number in (10, 2, -1, 0)))
+    assert open_dataset("set").classes == ["-1", "0", "2", "10"]
+
+
+def test_names_that_look_alike_are_one_class():
+    pictures("train/red fox/1.png", "train/owl/2.png", "val/red\u00a0fox/3.png", "val/owl\u200b /4.png")
+    model, corpus = compress.create(TINY, size=16), Corpus("set")
+    assert corpus.dataset.classes == ["owl", "red fox"]
+    update_card(model, class_names=("red\u00a0fox", "owl", "other"))
+    assert corpus.task(model).labels.tolist() == [1, 0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_folder_name_that_is_not_utf8_is_escaped():
+    pictures("a/1.png", os.fsdecode(b"caf\xe9/2.png"))
+    assert open_dataset("set").classes == ["a", "caf\\xe9"]
+
+
+def first_test_image(train, test):
+    np.savez("a.npz", x_train=train, y_train=np.arange(len(train)), x_test=test, y_test=np.arange(len(test)))
+    return read_pixels(open_dataset("a.npz").splits["test"][0].image, channels=1)[..., 0]
+
+
+def test_npz_pixels_are_scaled_alike_in_every_split_and_keep_their_depth():
+    ramp = np.tile(np.repeat(np.linspace(0, 1, 8), 2), (2, 16, 1))
+    assert first_test_image(255 * ramp, ramp).max() == 1
+    for low, high in ((20, 23), (-40, 10), (7000, 9000), (0, 1)):
+        frames = low + (high - low) * ramp
+        frames[0, 5, 0] = np.nan
+        np.testing.assert_allclose(first_test_image(frames, frames), 255 * ramp[0], atol=0.6)
+
+
+@pytest.mark.parametrize("shape", [(3, 6, 16, 16), (3, 16, 16, 6)])
+def test_npz_bands(shape):
+    np.savez("a.npz", x_train=np.zeros(shape, np.uint8), y_train=np.arange(3))
+    assert {sample.image.shape for part in open_dataset("a.npz").splits.values() for sample in part} == {(16, 16, 6)}
+
+
+@pytest.mark.parametrize(
+    ("y", "message"), [([[1, 1], [0, 1]], "not one-hot"), ([0, np.inf], "inf"), (["a", " "], "empty")]
+)
+def test_npz_labels_are_not_guessed(y, message):
+    np.savez("a.npz", x_train=np.zeros((2, 8, 8), np.uint8), y_train=y)
+    with pytest.raises(UserError, match=message):
+        open_dataset("a.npz")
+
+
+def test_images_without_labels_are_read_only_on_request():
+    pictures(*(f"{number}.png" for number in range(30)), "more/1.png")
+    with pytest.raises(UserError, match="fewer than two classes"):
+        open_dataset("set")
+    dataset = open_dataset("set", need_labels=False)
+    assert not dataset.classes and all(dataset.splits.values()) and len(labels("set", need_labels=False)) == 31

@@ -1,14 +1,16 @@
+import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from compress import UserError
 from compress.card import Preprocess
-from compress.data import images, pixels
-from compress.data.images import displayed_size, read_image
+from compress.data import decoding, pixels
+from compress.data.images import displayed_size, find_files, read_image, read_pixels
 from compress.data.pixels import Pixels
 from tests.helpers import picture
 
@@ -37,7 +39,7 @@ def test_every_mode_reads_as_displayed(mode, name):
 
 def test_a_truncated_or_enormous_image_is_named(monkeypatch):
     path = picture(Path("cut.png"))
-    monkeypatch.setattr(images, "MAX_PIXELS", 1000)
+    monkeypatch.setattr(decoding, "MAX_PIXELS", 1000)
     with pytest.raises(UserError, match=r"cut.png.*more than 1,000 pixels"):
         read_image(path)
     picture(path, size=(30, 30)).write_bytes(path.read_bytes()[:60])
@@ -51,3 +53,128 @@ def test_a_set_larger_than_memory_gives_the_same_inputs(monkeypatch):
     monkeypatch.setattr(pixels, "MEMORY_BYTES", 100)
     paged = Pixels.decode(sources, Preprocess(size=(8, 8)))
     assert isinstance(paged.canvases, np.memmap) and paged.inputs(torch.arange(5)).equal(held.inputs(torch.arange(5)))
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tiff", "a.webp"])
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_has_the_size_and_pixels_that_pillow_displays(name, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)).save(name, exif=exif, lossless=True)
+    with Image.open(name) as image:
+        wanted = np.asarray(ImageOps.exif_transpose(image))
+    assert displayed_size(Path(name)) == wanted.shape[:2] == ((6, 4) if 5 <= orientation <= 8 else (4, 6))
+    np.testing.assert_array_equal(read_image(Path(name)), wanted)
+
+
+def scene():
+    rows, columns = np.mgrid[:32, :40]
+    return 7000 + 30 * rows + 20 * columns + np.random.default_rng(0).normal(0, 5, rows.shape)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "defects"),
+    [("a.png", np.uint16, (65535, 0, 16383)), ("a.tiff", np.float32, (np.nan, np.inf, -9999))],
+)
+def test_defective_pixels_change_nothing(name, dtype, defects):
+    clean = scene().astype(dtype)
+    faulty, places = clean.copy(), ([5, 5, 31], [7, 8, 0])
+    faulty[places] = defects
+    Image.fromarray(faulty).save(name)
+    difference = np.abs(read_pixels(Path(name), channels=1).astype(int) - read_pixels(clean, channels=1))[..., 0]
+    assert difference[places].max() < 10
+    difference[places] = 0
+    assert not difference.any()
+
+
+@pytest.mark.parametrize("target", [[[1, 1]], np.ones((2, 2)), np.outer([0.25, 1, 0.25], [0.25, 1, 0.25])])
+def test_a_small_hot_target_keeps_its_contrast(target):
+    frame, target = np.random.default_rng(0).normal(7000, 5, (256, 320)), np.array(target)
+    frame[100 : 100 + len(target), 50 : 50 + target.shape[1]] += 2000 * target
+    frame[7, 7] = 65535
+    levels = read_pixels(frame.astype(np.uint16), channels=1)
+    assert levels[99:104, 49:54].max() == 255 and levels[:90].max() < 30
+
+
+def test_min_max_spans_the_extreme_pixels():
+    frame = np.full((3, 3), 2000, np.uint16)
+    frame[0] = 1000, 1400, 6100
+    assert read_pixels(frame, "min-max", 1)[:2, :, 0].tolist() == [[0, 20, 255], [50, 50, 50]]
+
+
+def write_png(path, samples):
+    def chunk(kind, content):
+        return struct.pack(">I4s", len(content), kind) + content + struct.pack(">I", zlib.crc32(kind + content))
+
+    height, width, bands = samples.shape
+    header = struct.pack(">2I5B", width, height, 16, {2: 4, 3: 2, 4: 6}[bands], 0, 0, 0)
+    rows = samples.astype(">u2").view(np.uint8).reshape(height, -1)
+    above = np.vstack([np.zeros_like(rows[:1]), rows[:-1]])
+    filtered = np.hstack([np.full((height, 1), 2, np.uint8), rows - above])  # filter 2 is "up"
+    chunks = chunk(b"IHDR", header), chunk(b"IDAT", zlib.compress(filtered.tobytes())), chunk(b"IEND", b"")
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(chunks))
+
+
+def write_tiff(path, samples, order="<", deflate=False, planar=False):
+    height, width, bands = samples.shape
+    strip = samples.astype(order + "u2").tobytes()
+    strip = zlib.compress(strip) if deflate else strip
+    tags = {256: width, 257: height, 258: 16, 259: 8 if deflate else 1, 262: 2, 273: 200, 277: bands, 278: height}
+    tags |= {279: len(strip), 284: 1 + planar}
+    entries = b"".join(struct.pack(order + "HHIHH", tag, 3, 1, value, 0) for tag, value in tags.items())
+    header = (b"II" if order == "<" else b"MM") + struct.pack(order + "HIH", 42, 8, len(tags))
+    path.write_bytes((header + entries).ljust(200, b"\0") + strip)
+
+
+DEEP_WRITERS = {
+    "rgb.png": write_png,
+    "rgba.png": lambda path, rgb: write_png(path, np.dstack([rgb, np.full(rgb.shape[:2], 65535)])),
+    "little.tif": write_tiff,
+    "big.tif": lambda path, rgb: write_tiff(path, rgb, ">"),
+    "deflated.tif": lambda path, rgb: write_tiff(path, rgb, ">", deflate=True),
+    "a.ppm": lambda path, rgb: path.write_bytes(b"P6 40 32 65535\n" + rgb.astype(">u2").tobytes()),
+}
+
+
+@pytest.mark.parametrize("name", DEEP_WRITERS)
+def test_sixteen_bit_colour_keeps_its_depth(name):
+    rgb = np.dstack([scene(), scene() + 100, scene()[::-1]]).astype(np.uint16)
+    DEEP_WRITERS[name](Path(name), rgb)
+    np.testing.assert_array_equal(read_pixels(Path(name)), read_pixels(rgb))
+    np.testing.assert_allclose(read_pixels(rgb), (rgb - rgb.min()) / np.ptp(rgb) * 255, atol=5)
+    np.testing.assert_allclose(read_pixels(Path(name), "min-max"), rgb >> 8, atol=name.endswith("ppm"))
+
+
+def test_sixteen_bit_grey_with_alpha():
+    grey = scene().astype(np.uint16)
+    write_png(Path("a.png"), np.dstack([grey, np.full(grey.shape, 65535)]))
+    np.testing.assert_array_equal(read_pixels(Path("a.png")), read_pixels(grey))
+
+
+def test_what_cannot_be_read_whole_is_refused():
+    pages = [Image.new("L", (4, 4), level) for level in (0, 99)]
+    for name in ("pages.tiff", "frames.gif", "preview.mpo"):
+        pages[0].save(name, save_all=True, append_images=pages[1:])
+    Image.fromarray(np.full((4, 4), np.nan, np.float32)).save("nan.tiff")
+    write_tiff(Path("planes.tif"), np.zeros((4, 4, 3)), planar=True)
+    for name, cause in {
+        "pages.tiff": "pages",
+        "frames.gif": "frames",
+        "nan.tiff": "finite",
+        "planes.tif": "planes",
+    }.items():
+        with pytest.raises(UserError, match=f"{name}: .*{cause}"):
+            read_image(Path(name))
+    assert read_image(Path("preview.mpo")).size == (4, 4)
+
+
+def test_links_are_followed_but_no_folder_is_read_twice():
+    for path in ("set/b/1.png", "outside/2.png", "beside.png"):
+        picture(Path(path))
+    links = {"a": "b", "b/up": "..", "b/top": "../..", "c": "../outside", "c/back": "../set", "d": "../outside"}
+    for link, target in links.items():
+        Path("set", link).symlink_to(target)
+    assert find_files(Path("set")) == [Path("set/b/1.png"), Path("set/c/2.png")]
+    Path("set/gone").symlink_to("unmounted")
+    with pytest.raises(UserError, match="gone is a link to unmounted"):
+        find_files(Path("set"))
