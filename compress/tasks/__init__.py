@@ -6,6 +6,7 @@ from torch import nn
 
 from compress.card import TaskName, card_of, preprocess_of
 from compress.data.dataset import Dataset, Sample
+from compress.data.names import tidy
 from compress.errors import UserError
 from compress.tasks.base import Task
 from compress.tasks.classify import Classify
@@ -29,7 +30,7 @@ def task_for(model: nn.Module, dataset: Dataset, samples: Sequence[Sample]) -> T
     card = card_of(model)
     check_task(card.task, dataset)
     classes = card.class_names or dataset.classes
-    if unknown := sorted(set(dataset.classes) - set(classes)):
+    if unknown := sorted(set(dataset.classes) - set(map(tidy, classes))):
         raise UserError(
             f"{dataset.name} has classes that the model lacks: {', '.join(unknown[:5])}. "
             f"The model knows {', '.join(classes[:10])}{', ...' if len(classes) > 10 else ''}. Use data with those."

@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Generator, Tensor, nn
 
 from compress.card import Preprocess
 from compress.console import progress
 from compress.data.dataset import Sample
+from compress.data.names import tidy
 from compress.data.pixels import Pixels
 from compress.graph.layout import layout_for
 from compress.tasks.recipes import Recipe
@@ -29,7 +31,7 @@ class Task(ABC):
     def __init__(self, samples: Sequence[Sample], classes: Sequence[str], preprocess: Preprocess, mirror: bool) -> None:
         self.pixels = Pixels.decode([sample.image for sample in samples], preprocess)
         self.classes, self.mirror = list(classes), mirror
-        self.encode_labels(samples, {name: number for number, name in enumerate(classes)})
+        self.encode_labels(samples, {tidy(name): number for number, name in enumerate(classes)})
 
     def __len__(self) -> int:
         return len(self.pixels)
@@ -78,4 +80,6 @@ class Task(ABC):
             layout = layout_for(forward, self.pixels.inputs(indices[:2]))
         inputs = (self.pixels.inputs(batch).contiguous(memory_format=layout) for batch in batches)
         outputs = (torch.as_tensor(forward(images)) for images in inputs)
-        return torch.cat([self.interpret(output.float().cpu()) for output in outputs])
+        parts = [self.interpret(output.float().cpu()) for output in outputs]
+        rows = max(part.shape[1] for part in parts)  # a crowded batch may have more. Rows of zeros have no score.
+        return torch.cat([F.pad(part, (0, 0, 0, rows - part.shape[1])) for part in parts])

@@ -62,17 +62,27 @@ def boxes_at(maps: Tensor, image: Tensor, cell: Tensor) -> Tensor:
     return torch.cat([cell + offset - half, cell + offset + half], dim=-1)
 
 
+def _peaks(maps: Tensor) -> Tensor:
+    """N × (classes × H × W): the logit of each 3×3 local maximum of a centre map, and -inf elsewhere."""
+    logits = maps[:, :-4]
+    around = F.pad(logits, (1, 1, 1, 1), value=-torch.inf)  # max_pool2d is several times slower: it finds indices too
+    around = around[..., :-2].maximum(around[..., 1:-1]).maximum(around[..., 2:])
+    around = around[:, :, :-2].maximum(around[:, :, 1:-1]).maximum(around[:, :, 2:])
+    return torch.where(logits == around, logits, -torch.inf).flatten(1)
+
+
+def most_peaks(maps: Tensor, score: float) -> int:
+    """The most detections above `score` in any one image."""
+    return int((_peaks(maps).sigmoid() > score).sum(dim=1).max())
+
+
 def decode(maps: Tensor, limit: int = MAX_DETECTIONS) -> Tensor:
     """TCPD's output as N × limit × (left, top, right, bottom, score, class), in input pixels and best first.
 
     A detection is a 3×3 local maximum of a centre map. Rows beyond the last of those have a score of 0.
     """
     maps = torch.as_tensor(maps)
-    logits, (height, width) = maps[:, :-4], maps.shape[2:]
-    around = F.pad(logits, (1, 1, 1, 1), value=-torch.inf)  # max_pool2d is several times slower: it finds indices too
-    around = around[..., :-2].maximum(around[..., 1:-1]).maximum(around[..., 2:])
-    around = around[:, :, :-2].maximum(around[:, :, 1:-1]).maximum(around[:, :, 2:])
-    peaks = torch.where(logits == around, logits, -torch.inf).flatten(1)
+    peaks, (height, width) = _peaks(maps), maps.shape[2:]
     best = peaks.topk(min(limit, peaks.shape[1]))
     label, y, x = best.indices // (height * width), best.indices // width % height, best.indices % width
     corners = boxes_at(maps, torch.arange(len(maps))[:, None], torch.stack([x, y], dim=-1)) * STRIDE

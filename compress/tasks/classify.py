@@ -1,6 +1,6 @@
 """Classification."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,23 @@ from compress.tasks.recipes import Recipe
 SHIFT = 1 / 8  # of a side: the 4 px that CIFAR's random crop moves a 32 px image by
 TEMPERATURE = 2.0
 TEACHER_SHARE = 0.7
+AUXILIARY_WEIGHT = 0.3  # GoogLeNet's
+
+
+def _per_class(logits: Tensor) -> Tensor:
+    """N × classes. A lone logit is the second class's against the first, so softmax then equals its sigmoid."""
+    logits = logits.float().reshape(-1, 1) if logits.ndim < 2 else logits.float()
+    return F.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
+
+
+def _main_and_auxiliary(outputs: Any) -> tuple[Tensor, list[Tensor]]:
+    """In training, networks such as Inception return their logits first, and then those of earlier layers."""
+    if isinstance(outputs, Tensor):
+        return outputs, []
+    main, *others = outputs.values() if isinstance(outputs, Mapping) else outputs
+    flat = [item for other in others for item in (other if isinstance(other, list | tuple) else [other])]
+    # Anything of another shape is features, or a head for the classes that the model had before.
+    return main, [item for item in flat if isinstance(item, Tensor) and item.shape == main.shape]
 
 
 class Classify(Task):
@@ -34,17 +51,23 @@ class Classify(Task):
         return self.pixels.normalise(jitter(images, recipe.jitter, generator)), self.labels[indices].to(device)
 
     def loss(self, model: nn.Module, inputs: Tensor, targets: Tensor, recipe: Recipe, teacher: Tensor | None) -> Tensor:
-        logits = model(inputs).float()
-        loss = F.cross_entropy(logits, targets, label_smoothing=recipe.label_smoothing)
+        def cross_entropy(logits: Tensor) -> Tensor:
+            return F.cross_entropy(_per_class(logits), targets, label_smoothing=recipe.label_smoothing)
+
+        main, auxiliary = _main_and_auxiliary(model(inputs))
+        loss = cross_entropy(main)
+        for logits in auxiliary:
+            loss = loss + AUXILIARY_WEIGHT * cross_entropy(logits)
         if teacher is None:
             return loss
-        soft = [F.log_softmax(x.float() / TEMPERATURE, dim=1) for x in (logits, teacher)]
-        divergence = F.kl_div(soft[0], soft[1], reduction="batchmean", log_target=True)
+        learnt, taught = (F.log_softmax(_per_class(logits) / TEMPERATURE, dim=1) for logits in (main, teacher))
+        divergence = F.kl_div(learnt, taught, reduction="batchmean", log_target=True)
         return loss.lerp(divergence * TEMPERATURE**2, TEACHER_SHARE)
 
     def interpret(self, outputs: Tensor) -> Tensor:
         """N × 5 × (probability, class), best first."""
-        best = outputs.softmax(dim=1).topk(min(5, outputs.shape[1]))
+        probabilities = _per_class(outputs).softmax(dim=1)
+        best = probabilities.topk(min(5, probabilities.shape[1]))
         return torch.stack([best.values, best.indices.float()], dim=-1)
 
     def score(self, predictions: Tensor) -> Scores:

@@ -9,8 +9,8 @@ from torch import Generator, Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from compress.card import Size
-from compress.data.dataset import Sample
-from compress.data.pixels import letterbox_scale
+from compress.data.dataset import Box, Sample
+from compress.data.resizing import letterbox_scale
 from compress.errors import UserError
 from compress.tasks import average_precision, centre_losses, centres
 from compress.tasks.augment import Views, jitter, uniform
@@ -20,6 +20,14 @@ from compress.tasks.recipes import Recipe
 ON_OBJECT = 0.85  # the share of windows that are placed over an object; the rest fall anywhere
 MIN_VISIBLE = 0.4  # of a box's area, for it to stay a target in a view
 MIN_WINDOW = 128
+DETECTIONS_PER_BOX = 2  # scored in each image, for each box of the fullest one
+MIN_SCORE = 0.01  # where no labels say how full an image may be, every detection above this is kept
+
+
+def _kind(box: Box) -> int:
+    if box.crowd:
+        return average_precision.CROWD
+    return average_precision.DIFFICULT if box.ignore else average_precision.COUNTED
 
 
 class Detect(Task):
@@ -29,16 +37,18 @@ class Detect(Task):
         size = self.pixels.preprocess.size
         self.scales = torch.tensor([letterbox_scale(original, size) for original in self.pixels.sizes.tolist()])
         rows = [
-            [(image, *box.corners, box.ignore, numbers[box.label]) for box in sample.boxes]
+            [(image, *box.corners, _kind(box), numbers[box.label]) for box in sample.boxes]
             for image, sample in enumerate(samples)
         ]
         self.truths = np.array([row for own in rows for row in own], np.float64).reshape(-1, 7)
         # What training sees: corners on the canvas, and a label. The first row is a blank, so that none is empty.
-        self.objects = [
-            torch.tensor([(0, 0, 0, 0, -1), *((*(edge * scale for edge in r[1:5]), r[6]) for r in own if not r[5])])
-            for own, scale in zip(rows, self.scales.tolist(), strict=True)
-        ]
+        self.objects = []
+        for sample, scale in zip(samples, self.scales.tolist(), strict=True):
+            counted = (box for box in sample.boxes if not box.ignore)
+            scaled = [(*(edge * scale for edge in box.corners), numbers[box.label]) for box in counted]
+            self.objects.append(torch.tensor([(0, 0, 0, 0, -1), *scaled]))
         self.window = self._window(size)
+        self.most_boxes = max(map(len, rows))
 
     def _window(self, size: Size) -> Size:
         """Small objects are learnt as well from a quarter of the frame, at a quarter of the cost."""
@@ -85,7 +95,8 @@ class Detect(Task):
         return torch.stack([weights[name] * term for name, term in terms.items()]).sum()
 
     def interpret(self, outputs: Tensor) -> Tensor:
-        return centres.decode(outputs)
+        wanted = DETECTIONS_PER_BOX * self.most_boxes or centres.most_peaks(outputs, MIN_SCORE)
+        return centres.decode(outputs, max(centres.MAX_DETECTIONS, wanted))
 
     def _detections(self, predictions: Tensor, threshold: float = 0.0) -> np.ndarray:
         """Rows of (image, left, top, right, bottom, score, class), in the pixels of the original images."""
@@ -96,7 +107,7 @@ class Detect(Task):
         return torch.cat([image, corners, predictions[..., 4:]], dim=-1)[kept].double().numpy()
 
     def _matched(self, predictions: Tensor, thresholds: int) -> average_precision.Coco:
-        if np.all(self.truths[:, 5] == 1):
+        if not np.any(self.truths[:, 5] == average_precision.COUNTED):
             raise UserError(
                 f"None of the {len(self)} images to score has a box, so mAP is undefined. Add labelled ones."
             )

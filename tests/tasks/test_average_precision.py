@@ -3,12 +3,12 @@ import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from compress.tasks.average_precision import Coco, voc
+from compress.tasks.average_precision import COUNTED, CROWD, DIFFICULT, Coco, voc
 
 
 def test_voc_by_hand_with_a_duplicate_and_a_difficult_box():
     a, b, hard, missed, nothing = ([x, 0, x + 10, 10] for x in range(0, 100, 20))
-    truths = np.array([[0, *box, box is hard, 0] for box in (a, b, hard, missed)], float)
+    truths = np.array([[0, *box, DIFFICULT if box is hard else COUNTED, 0] for box in (a, b, hard, missed)], float)
     ranked = a, hard, a, nothing, b  # right, ignored, a duplicate, wrong, right: precision 1 to recall ⅓, then ½ to ⅔
     detections = np.array([[0, *box, 0.9 - place / 10, 0] for place, box in enumerate(ranked)], float)
     assert voc(detections, truths) == pytest.approx(
@@ -47,3 +47,19 @@ def test_coco_scores_equal_pycocotools_own_summary():
     reference.evaluate(), reference.accumulate(), reference.summarize()
     precision = Coco(rows(found, scores), rows(true, crowd), 8, 3).precision()
     assert [np.nanmean(precision), np.nanmean(precision[0])] == pytest.approx(reference.stats[:2])
+
+
+@pytest.mark.parametrize(
+    ("kind", "extra", "wanted"),
+    [
+        (DIFFICULT, [[0, 0, 9, 9]], 50),  # inside it, but no match
+        (DIFFICULT, [[0, 0, 50, 50], [0, 0, 49, 49]], 100),
+        (CROWD, [[0, 0, 9, 9], [20, 20, 29, 29]], 100),
+        (CROWD, [[45, 45, 60, 60]], 50),  # mostly outside it
+    ],
+)
+def test_both_scores_excuse_a_match_with_a_difficult_box_and_anything_inside_a_crowd(kind, extra, wanted):
+    truths = np.array([[0, 0, 0, 50, 50, kind, 0], [0, 80, 80, 90, 90, COUNTED, 0]], float)
+    detections = np.array([*([0, *box, 0.9, 0] for box in extra), [0, 80, 80, 90, 90, 0.5, 0]], float)
+    coco = 100 * Coco(detections, truths, 1, 1, 1).precision().mean()
+    assert [coco, voc(detections, truths)["map_voc"]] == pytest.approx([wanted, wanted])

@@ -74,3 +74,14 @@ def test_targets_follow_the_augmented_image_and_training_ends_on_whole_frames():
         assert images.shape[2:] == size and len(targets.image)
         for image, centre in zip(targets.image, 4 * (targets.cell + targets.offset), strict=True):
             assert ((images[image, 0] > 0).nonzero().float().mean(0).flip(0) + 0.5 - centre).abs().max() < 1
+
+
+def test_crowded_frames_are_scored_and_predicted_whole():
+    corners = [(x, y, x + 8, y + 8) for x in range(0, 180, 12) for y in range(0, 180, 12)]
+    image, preprocess = torch.zeros(512, 512, dtype=torch.uint8).numpy(), Preprocess(size=(512, 512), fit="letterbox")
+    maps = perfect(encode(torch.tensor([corners]).float(), torch.zeros(1, 225).long(), 1, (512, 512)))
+    task = Detect([Sample("a", image, boxes=tuple(Box("x", box) for box in corners))], ["x"], preprocess, False)
+    scores = task.score(task.interpret(maps))
+    assert [scores["map50"], scores["map_voc"]] == pytest.approx([100, 100]) and decode(maps).shape[1] == 100
+    task, outputs = Detect([Sample("a", image)] * 2, ["x"], preprocess, False), iter([maps, torch.full_like(maps, -9)])
+    assert [len(found["boxes"]) for found in task.describe(task.predict(lambda _: next(outputs)), 0.3)] == [225, 0]
