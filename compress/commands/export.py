@@ -1,6 +1,3 @@
-import tempfile
-from dataclasses import replace
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -33,6 +30,6 @@ def export(
     bench, corpus = TimingOptions().bench(None, [precision], data), o.open_corpus(data)
     opened = network.open(model, corpus)
     out = o.free_path(out, folder_name(card_of(opened).title) + (".onnx" if format == "onnx" else f"-{format}"))
-    with tempfile.TemporaryDirectory() as folder:
-        write(replace(bench.job(opened, Path(folder), corpus), target=target, threads=threads), format, precision, out)
+    images = [corpus.quantisation_images(opened)] if corpus and "int8" in bench.precisions else None
+    write(opened, out, format=format, precision=precision, calibration=images, target=target, threads=threads)
     emit(json, totals(opened) | {"format": format, "precision": precision, "out": out}, f"Saved to {out}")

@@ -1,30 +1,52 @@
 """A model in a format that needs nothing of this package."""
 
 import shutil
-from collections.abc import Callable
-from dataclasses import replace
+import tempfile
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
 
 from compress import runtimes
-from compress.card import card_of
+from compress.card import card_of, example_for
+from compress.console import say
+from compress.engines import Agreement, Artefact
 from compress.errors import UserError, check_choice
 from compress.files import check_free, staged
+from compress.methods import stack_batches
 from compress.outputs import names
-from compress.runtimes.base import Job
+from compress.runtimes.base import Job, Unsupported
+from compress.runtimes.building import failures_refused
 from compress.runtimes.onnx_export import METADATA, export_onnx
 
 
-def _onnx(job: Job, precision: str, out: Path) -> None:
+def _for_any_batch(job: Job) -> Path | None:
+    """An ONNX file with an open batch size, if it matches PyTorch at another size than it was traced at."""
+    if not job.reference.larger_batch:
+        return None
+    path = job.new_path(".onnx")
+    try:
+        with failures_refused("onnxruntime"):
+            export_onnx(job.model, job.example, names(job.outputs), path, any_batch=True)
+            run = runtimes.build(job, "onnxruntime", "fp32")._replace(path=str(path)).load().run
+            job.reference.check(run, "onnxruntime")
+            return None if job.reference.difference(run, *job.reference.larger_batch) else path
+    except Unsupported:
+        return None
+
+
+def _onnx(job: Job, artefact: Artefact, out: Path) -> None:
+    path = None if artefact.agreement else _for_any_batch(job)
+    if not path:
+        say(f"This file takes batches of exactly {len(job.example)}.")
     with staged(out) as scratch:
-        if precision == "fp32":
-            export_onnx(job.model, job.example, names(job.outputs), scratch, any_batch=True)
-        else:
-            shutil.copyfile(runtimes.build(job, "onnxruntime", precision).path, scratch)
+        shutil.copyfile(path or artefact.path, scratch)
 
 
-def _openvino(job: Job, precision: str, out: Path) -> None:
+def _openvino(job: Job, artefact: Artefact, out: Path) -> None:
     """NAME.xml with NAME.bin beside it, or else a folder that holds model.xml and model.bin."""
-    graph, weights = runtimes.files_of(runtimes.build(job, "openvino", precision))
+    graph, weights = runtimes.files_of(artefact)
     if out.suffix.lower() == ".xml":
         check_free(out.with_suffix(".bin"))
         with staged(out) as first, staged(out.with_suffix(".bin")) as second:
@@ -38,22 +60,49 @@ def _openvino(job: Job, precision: str, out: Path) -> None:
         (scratch / "model.json").write_text(card_of(job.model).model_dump_json(include=METADATA), encoding="utf-8")
 
 
-def _c(job: Job, precision: str, out: Path) -> None:
-    runtimes.require_native()
+def _c(job: Job, artefact: Artefact, out: Path) -> None:
     from compress.deploy.c_library import write_library
 
     with staged(out) as scratch:
         scratch.mkdir()
-        write_library(replace(job, example=job.example[:1]), precision, scratch)
+        write_library(job, artefact, scratch)
 
 
-FORMATS: dict[str, Callable[[Job, str, Path], None]] = {"onnx": _onnx, "openvino": _openvino, "c": _c}
+class Format(NamedTuple):
+    runtime: str  # builds it, and runs it for the comparison with PyTorch
+    write: Callable[[Job, Artefact, Path], None]
 
 
-def export(job: Job, kind: str, precision: str, out: Path) -> None:
-    check_choice("format", kind, FORMATS)
-    runtimes.check_settings([], [precision], job.calibration is not None)
-    if job.target != "host" and kind != "c":
-        raise UserError(f"--target applies only to --format c. Drop it for {kind}.")
-    check_free(out)
-    FORMATS[kind](job, precision, out)
+FORMATS = {"onnx": Format("onnxruntime", _onnx), "openvino": Format("openvino", _openvino), "c": Format("native", _c)}
+
+
+def export(
+    model: nn.Module,
+    out: str | Path,
+    example: Tensor | None = None,
+    *,
+    format: str = "onnx",
+    precision: str = "fp32",
+    calibration: Iterable[Any] | None = None,
+    target: str = "host",
+    threads: int = 1,
+) -> Agreement | None:
+    """Write `model` to `out`, once what is written has matched PyTorch. For int8, return how well it agrees with fp32.
+
+    `example` is a batch of inputs, by default one of the size on the model's record. int8 needs `calibration`: batches
+    of preprocessed training images. `target` and `threads` are for the format "c".
+    """
+    runtime, write = FORMATS[check_choice("format", format, FORMATS)]
+    runtimes.check_settings([], [precision], calibration is not None)
+    if target != "host" and format != "c":
+        raise UserError(f"--target applies only to --format c. Drop it for {format}.")
+    check_free(Path(out))
+    example = example_for(model) if example is None else example
+    if format == "c":
+        example = example[:1]  # the library takes one image at a time
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        images = stack_batches(calibration, example) if precision == "int8" else None
+        job = Job(model, example, Path(folder), threads, images, target, portable=True)
+        artefact = runtimes.build(job, runtime, precision)
+        write(job, artefact, Path(out))
+    return artefact.agreement

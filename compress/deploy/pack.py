@@ -4,7 +4,6 @@ import json
 import tempfile
 import zipfile
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,7 @@ from compress.runtimes.base import Job, Unsupported
 from compress.store import results, versioned
 from compress.timing.pack import MANIFEST
 
-SHIPPED = ("__init__.py", "errors.py", "engines/*.py", "timing/*.py")
+SHIPPED = ("__init__.py", "errors.py", "engines/*.py", "runtimes/*.py", "timing/*.py")
 
 
 def _targets(chosen: Sequence[str], precision: str) -> dict[str, tuple[str, ...]]:
@@ -43,26 +42,28 @@ def _builds(
         artefact = runtimes.build(job, runtime, precision)
         inside = [file.relative_to(job.folder.resolve().parent).as_posix() for file in runtimes.files_of(artefact)]
         for file, name in zip(runtimes.files_of(artefact), inside, strict=True):
-            pack.write(file, name)
+            if name not in pack.namelist():
+                pack.write(file, name)
         engine = native_cc.__name__ if runtime == "native" else artefact.engine
         return {
-            "artefact": artefact._replace(engine=engine, path=inside[0]),
+            "artefact": artefact._replace(engine=engine, path=inside[0], agreement=None),
             "file_bytes": file_bytes(artefact),
             **needs,
         }
 
     if runtime != "native":
-        return [add(job, library=runtime)]
+        return [add(job, library=runtimes.RUNTIMES[runtime].library)]
     return [
-        add(replace(job, target=name), instruction_sets=needs) for name, needs in _targets(targets, precision).items()
+        add(job.changed(target=name), instruction_sets=needs) for name, needs in _targets(targets, precision).items()
     ]
 
 
 def write_pack(
     models: Mapping[str, nn.Module], bench: Bench, corpus: Corpus | None, targets: Sequence[str], out: Path
 ) -> None:
-    if "torch" in bench.runtimes:
-        raise UserError("A pack is for machines without PyTorch. Drop --runtime torch.")
+    for runtime in bench.runtimes:
+        if not runtimes.RUNTIMES[runtime].packed:
+            raise UserError(f"A pack is for machines without PyTorch. Drop --runtime {runtime}.")
     entries, protocol = describe(models, corpus)
     result = {
         "format": results.KIND,
@@ -74,7 +75,7 @@ def write_pack(
     with staged(out) as scratch, zipfile.ZipFile(scratch, "w") as pack, tempfile.TemporaryDirectory() as folder:
         for number, (name, model) in enumerate(models.items()):
             say(f"Compiling {name}")
-            job = bench.job(model, Path(folder, f"model{number}"), corpus)
+            job = bench.job(model, Path(folder, f"model{number}"), corpus).changed(portable=True)
             for runtime, precision in bench.pairs():
                 slots.append(slot := {"timing": bench.slot(name, runtime, precision), "builds": list[Any]()})
                 try:

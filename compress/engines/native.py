@@ -71,4 +71,7 @@ class Executable:
         source, sink, memory = images.ctypes.data, results.ctypes.data, self.memory()
         for image in range(count):
             self.entry(source + image * (images.nbytes // count), sink + image * (results.nbytes // count), *memory)
-        return [results[:, span].reshape(count, *shape) for span, shape in self._outputs]
+        outputs = [results[:, span].reshape(count, *shape) for span, shape in self._outputs]
+        for place in self.facts.get("unbatched", ()):  # as after squeeze(), which drops a batch axis of 1
+            outputs[place] = outputs[place][0, ...]
+        return outputs

@@ -1,35 +1,82 @@
-"""Compiling a model for a runtime. A runtime is a module with `build(job, precision) -> Artefact`."""
+"""The runtimes that a model can be compiled for.
 
-import tempfile
+A runtime is a module with `build(job) -> Artefact` for fp32, `load(artefact) -> Engine`, and a `Quantiser` (int8.py).
+A pack ships this package, so this file and each `load` need only NumPy and the runtime's own library.
+"""
+
+import sys
 from collections.abc import Iterable
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
-
-from torch import Tensor, nn
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from compress.engines import Artefact
 from compress.errors import UserError, check_choice
-from compress.methods import stack_batches
-from compress.runtimes import eager
-from compress.runtimes.base import Compiled, Job, Unsupported
 
-RUNTIMES = {"native": "native.build", "onnxruntime": "ort", "openvino": "ov", "torch": "eager"}
+if TYPE_CHECKING:
+    from compress.runtimes.building import build as build
+    from compress.runtimes.building import compile as compile
+    from compress.runtimes.building import draft as draft
+
 PRECISIONS = ("fp32", "int8")
 
 
-def has_native() -> bool:
-    return find_spec("halide") is not None
+class Unsupported(UserError):
+    """A runtime cannot run this model, or not at this precision. A study notes why, and measures the others."""
+
+
+class Runtime(NamedTuple):
+    module: str  # in this package
+    library: str  # the import name of what it needs
+    precisions: tuple[str, ...] = PRECISIONS
+    default: bool = True  # timed without being asked for, where it is installed
+    packed: bool = True  # a pack can time it
+    sidecars: tuple[str, ...] = ()  # the suffixes of an artefact's other files
+    not_on: tuple[str, ...] = ()  # values of sys.platform
+
+    def obstacle(self) -> str | None:
+        """Why it cannot be used on this machine."""
+        if sys.platform in self.not_on:
+            return f"does not run on {sys.platform}"
+        return None if find_spec(self.library) else f"needs {self.library}, which is not installed"
+
+
+RUNTIMES = {
+    # Its code is linked by llvmlite's JITLink, which refuses to start on Windows.
+    "native": Runtime("native.build", "halide", not_on=("win32",)),
+    "onnxruntime": Runtime("ort", "onnxruntime"),
+    "openvino": Runtime("ov", "openvino", sidecars=(".bin",)),
+    "torch": Runtime("eager", "torch", ("fp32",), default=False, packed=False),
+}
+
+
+def default_peers() -> tuple[str, ...]:
+    """The runtimes that are timed when none is named."""
+    return tuple(name for name, runtime in RUNTIMES.items() if runtime.default and not runtime.obstacle())
 
 
 def default_runtime() -> str:
-    return "native" if has_native() else "onnxruntime"
+    return default_peers()[0]
+
+
+def has_native() -> bool:
+    return not RUNTIMES["native"].obstacle()
+
+
+def require(runtime: str, precision: str = "fp32") -> None:
+    record = RUNTIMES[runtime]
+    others = " or ".join(name for name in default_peers() if name != runtime)
+    if obstacle := record.obstacle():
+        raise Unsupported(f"The {runtime} runtime {obstacle}. Use {others}.")
+    if precision not in record.precisions:
+        raise Unsupported(
+            f"The {runtime} runtime has only {', '.join(record.precisions)}. For {precision}, use {others}."
+        )
 
 
 def require_native() -> None:
-    if not has_native():
-        raise Unsupported("The native runtime needs Halide, which is not installed. Use onnxruntime or openvino.")
+    require("native")
 
 
 def check_settings(runtimes: Iterable[str], precisions: Iterable[str], calibrated: bool) -> None:
@@ -40,36 +87,14 @@ def check_settings(runtimes: Iterable[str], precisions: Iterable[str], calibrate
             raise UserError("int8 needs training images to calibrate on. Pass --data (in Python, calibration=batches).")
 
 
-def build(job: Job, runtime: str, precision: str) -> Artefact:
-    check_settings([runtime], [precision], job.calibration is not None)
-    if runtime == "native":
-        require_native()
-    return import_module(f"{__name__}.{RUNTIMES[runtime]}").build(job, precision)
-
-
 def files_of(artefact: Artefact) -> list[Path]:
-    """OpenVINO keeps its weights in a second file, and PyTorch's artefact is a folder."""
     path = Path(artefact.path)
-    return sorted(path.iterdir()) if path.is_dir() else [path, *[path.with_suffix(".bin")] * (path.suffix == ".xml")]
+    makers = (runtime for runtime in RUNTIMES.values() if artefact.engine == f"{__name__}.{runtime.module}")
+    return [path, *(path.with_suffix(suffix) for runtime in makers for suffix in runtime.sidecars)]
 
 
-def compile(
-    model: nn.Module,
-    example: Tensor,
-    runtime: str | None = None,
-    precision: str = "fp32",
-    threads: int = 1,
-    calibration: Iterable[Any] | None = None,
-) -> Compiled:
-    """A function from NCHW float32 images of `example`'s size to the model's own outputs, as NumPy arrays.
-
-    The default runtime is native where Halide is installed, and otherwise ONNX Runtime. int8 needs `calibration`:
-    batches of preprocessed training images.
-    """
-    runtime, shape = runtime or default_runtime(), tuple(example.shape)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        job = Job(model, example, Path(folder), threads, stack_batches(calibration, example))
-        if runtime == "torch":  # a module of the user's own has no folder to be rebuilt from
-            eager.check_precision(precision)
-            return Compiled(runtime, shape, eager.engine(job.model, shape, threads), job.outputs)
-        return Compiled(runtime, shape, build(job, runtime, precision).load(), job.outputs)
+def __getattr__(name: str) -> Any:
+    """Building needs PyTorch, which is imported on first use."""
+    if name not in ("build", "compile", "draft"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.building"), name)

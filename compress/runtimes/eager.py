@@ -1,5 +1,17 @@
-"""PyTorch itself, in eager mode. Its artefact is a model folder, so this module is its engine too."""
+"""PyTorch itself, in eager mode.
 
+Its artefact is a pickle of the module in memory, for the timing processes that this one starts. They run the code that
+this one already runs, and never a source that a model's folder names.
+"""
+
+import contextlib
+import pickle
+import sys
+from importlib.machinery import PathFinder
+from pathlib import Path
+from types import ModuleType
+
+import cloudpickle
 import numpy as np
 import torch
 from torch import nn
@@ -7,8 +19,7 @@ from torch import nn
 from compress.engines import Artefact, Engine
 from compress.graph.layout import lay_out
 from compress.outputs import leaves
-from compress.runtimes.base import Job, Unsupported
-from compress.store import folder
+from compress.runtimes.base import Job
 
 
 def engine(model: nn.Module, shape: tuple[int, ...], threads: int) -> Engine:
@@ -27,17 +38,35 @@ def engine(model: nn.Module, shape: tuple[int, ...], threads: int) -> Engine:
     return Engine(run, "fp32")
 
 
-def check_precision(precision: str) -> None:
-    if precision != "fp32":
-        raise Unsupported(f"The torch runtime has only fp32. For {precision}, use native, onnxruntime or openvino.")
+def _off_the_path() -> list[ModuleType]:
+    """Modules that were imported from a folder that is no longer searched, as a model file's neighbours are."""
+    return [
+        module
+        for name, module in list(sys.modules.items())
+        if name.isidentifier()
+        and name not in (*sys.stdlib_module_names, "compress")
+        and getattr(module, "__name__", None) == name
+        and vars(module).get("__file__")
+        and not PathFinder.find_spec(name)
+    ]
 
 
-def build(job: Job, precision: str) -> Artefact:
-    check_precision(precision)
-    folder.write(job.model, job.folder / "torch")
-    return job.artefact(__name__, job.folder / "torch")
+def build(job: Job) -> Artefact:
+    with contextlib.ExitStack() as stack:
+        for module in _off_the_path():
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        pickled = cloudpickle.dumps(job.model)
+    path = job.new_path(".pickle")
+    path.write_bytes(pickle.dumps(([str(Path(folder).absolute()) for folder in sys.path], pickled)))
+    return job.artefact(__name__, path)
 
 
 def load(artefact: Artefact) -> Engine:
-    """`build` has just written the folder, from a model whose code the user has already chosen to run."""
-    return engine(folder.load(artefact.path, trust_code=True), artefact.shape, artefact.threads)
+    folders, pickled = pickle.loads(Path(artefact.path).read_bytes())
+    before, sys.path = sys.path, [*sys.path, *folders]
+    try:
+        model = pickle.loads(pickled)
+    finally:
+        sys.path = before
+    return engine(model, artefact.shape, artefact.threads)

@@ -1,30 +1,85 @@
-"""ONNX Runtime. Quantisation follows the advice for CPUs in the documentation of its `quantize_static`."""
+"""ONNX Runtime, with every graph optimisation on. int8 follows the advice for CPUs in `quantize_static`'s manual."""
 
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
 from types import SimpleNamespace
+from typing import TYPE_CHECKING
 
-from compress.console import library_logs_silenced
-from compress.engines import Artefact, ort
-from compress.runtimes.base import Job
+from compress.engines import Artefact, Engine
 from compress.timing.machine import instruction_sets
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when the library loads
 
-def build(job: Job, precision: str) -> Artefact:
-    if precision == "fp32":
-        return job.artefact(ort.__name__, job.onnx)
-    from onnxruntime.quantization import QuantFormat, QuantType, quant_pre_process, quantize_static
+import onnxruntime as ort
 
-    path, sets = job.folder / "int8.onnx", instruction_sets()
-    feeds = ({"images": batch} for batch in job.calibration_batches())
-    with library_logs_silenced():
-        quant_pre_process(job.onnx, path, skip_symbolic_shape=True)  # the shapes are fixed already
+if TYPE_CHECKING:
+    from compress.runtimes.base import Job
+    from compress.runtimes.reference import Run
+
+
+def engine(model: str | bytes, threads: int) -> Engine:
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
+    options.log_severity_level = 4  # what fails raises, and is reported from there
+    # Threads spin between operators, but not between calls, where they would slow whatever is timed next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = ort.InferenceSession(model, options, ["CPUExecutionProvider"])
+    name, quantised = session.get_inputs()[0].name, session.get_modelmeta().producer_name == "onnx.quantize"
+    return Engine(lambda images: session.run(None, {name: images}), "int8" if quantised else "fp32")
+
+
+def load(artefact: Artefact) -> Engine:
+    return engine(artefact.path, artefact.threads)
+
+
+def build(job: Job) -> Artefact:
+    return job.artefact(__name__, job.onnx)
+
+
+class Quantiser:
+    """Static QDQ with weights by channel. An int8 node writes int8, so a tensor in float needs its writer in float."""
+
+    has_remedy = True
+
+    def __init__(self, job: Job) -> None:
+        from onnxruntime.quantization import quant_pre_process
+
+        from compress.runtimes.onnx_layers import Layers
+
+        self.job, self.source = job, job.new_path(".onnx")
+        quant_pre_process(job.onnx, self.source, skip_symbolic_shape=True)  # the shapes are fixed already
+        self.layers = Layers(self.source)
+
+    def build(self, float_layers: frozenset[str], careful: bool = False) -> tuple[Artefact, list[str]]:
+        """`careful` takes a range from the mean of each image's extremes, which a few outliers do not widen."""
+        from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
+
+        from compress.runtimes.onnx_layers import weighted
+
+        job, name = self.job, self.layers.model.graph.input[0].name
+        assert job.calibration is not None
+        path, spared = job.new_path(".onnx"), self.layers.touching(float_layers, writers=True)
+        if self.layers.spares_all(spared):
+            return build(job), weighted(spared)
+        feeds = ({name: batch} for batch in job.batches(job.calibration))
         quantize_static(
-            path,
+            self.source,
             path,
             SimpleNamespace(get_next=lambda: next(feeds, None)),
             QuantFormat.QDQ,
             per_channel=True,
-            activation_type=QuantType.QUInt8 if "SSE2" in sets else QuantType.QInt8,
+            activation_type=QuantType.QUInt8 if job.portable or "SSE2" in instruction_sets() else QuantType.QInt8,
             weight_type=QuantType.QInt8,
-            reduce_range="SSE2" in sets and "AVX512VNNI" not in sets,  # or sums of products could saturate
+            reduce_range=job.may_saturate,
+            nodes_to_exclude=[node.name for node in spared],
+            extra_options={"CalibMovingAverage": careful},
         )
-    return job.artefact(ort.__name__, path)
+        return job.artefact(__name__, path), weighted(spared)
+
+    def trials(self, artefact: Artefact) -> Iterator[tuple[str, Run]]:
+        from compress.runtimes.onnx_layers import grids_of
+
+        return self.layers.trials(self.job, grids_of(artefact.path))

@@ -1,6 +1,7 @@
 """A whole measurement: fresh worker processes, one after another, until the ratios are precise or time is up."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -20,17 +21,30 @@ STANDARD_ERROR = 0.003  # of each latency beside the others: a speed-up's 99% in
 NOISY = 0.05  # the spread between processes, beyond which a machine is called noisy
 DEFAULT_SECONDS = 20.0
 
-
-def _spread(samples: Sequence[Sequence[Sequence[float]]]) -> float:
-    """The largest standard deviation between processes of a log latency, less the drift that all share."""
-    logs = np.log([[np.median(process) for process in own] for own in samples])
-    return float(
-        (logs - np.median(logs - logs.mean(axis=1, keepdims=True), axis=0) * (len(logs) > 1)).std(1, ddof=1).max()
-    )
+Samples = Sequence[Sequence[float]]  # an artefact's milliseconds, from each process
 
 
-def noise_warning(samples: Sequence[Sequence[Sequence[float]]]) -> str | None:
-    spread = _spread(samples) if samples and len(samples[0]) > 1 else 0.0
+class WorkerFailed(UserError):
+    pass
+
+
+def _spread(samples: Sequence[Samples]) -> float:
+    """The largest standard deviation between processes of a log latency, less the drift that all artefacts share."""
+    log_latency = np.log([[np.median(process) for process in own] for own in samples])  # artefact × process
+    deviation = log_latency - log_latency.mean(axis=1, keepdims=True)
+    shared_drift = np.median(deviation, axis=0) if len(samples) > 1 else 0.0  # a lone artefact shares nothing
+    own_noise = deviation - shared_drift
+    return float(own_noise.std(axis=1, ddof=1).max())
+
+
+def _precise(samples: Sequence[Samples]) -> bool:
+    standard_error = _spread(samples) / math.sqrt(len(samples[0]))
+    return standard_error < STANDARD_ERROR
+
+
+def noise_warning(samples: Sequence[Samples]) -> str | None:
+    repeated = [own for own in samples if len(own) > 1]
+    spread = _spread(repeated) if repeated else 0.0
     if spread <= NOISY:
         return None
     return (
@@ -59,8 +73,40 @@ def _worker(folder: Path, job: dict[str, Any], environment: Mapping[str, str]) -
     )
     if done.returncode:
         cause = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
-        raise UserError(f"A timing process failed ({cause}). Time fewer models or runtimes to find which.")
+        raise WorkerFailed(f"A timing process failed ({cause}).")
     return json.loads((folder / "answer.json").read_text())
+
+
+def _failures(artefacts: Sequence[Artefact], environment: Mapping[str, str]) -> dict[int, str]:
+    """The artefacts that stop a process even when they have it to themselves, and how."""
+    failures = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for number, artefact in enumerate(artefacts):
+            try:
+                _worker(Path(folder), {"artefacts": [artefact], "seconds": 0, "memory": False}, environment)
+            except WorkerFailed as error:
+                failures[number] = str(error)
+    return failures
+
+
+def _measure_all(
+    artefacts: Sequence[Artefact],
+    seconds: float,
+    environment: Mapping[str, str],
+    watch: Callable[[range], Iterable[int]],
+) -> list[dict[str, Any]]:
+    samples: list[list[list[float]]] = [[] for _ in artefacts]
+    facts: list[dict[str, Any]] = [{} for _ in artefacts]
+    deadline = time.monotonic() + seconds
+    with tempfile.TemporaryDirectory() as folder:
+        for done in watch(range(PROCESSES[-1])):
+            if done >= PROCESSES[0] and (time.monotonic() > deadline or _precise(samples)):
+                break
+            job = {"artefacts": artefacts, "seconds": min(3.0, seconds / PROCESSES[0] / 3), "memory": done == 0}
+            for number, answer in enumerate(_worker(Path(folder), job, environment)):
+                samples[number].append(answer.pop("samples_ms"))
+                facts[number] |= answer
+    return [own | {"samples_ms": processes} for own, processes in zip(facts, samples, strict=True)]
 
 
 def measure(
@@ -71,18 +117,19 @@ def measure(
 ) -> list[dict[str, Any]]:
     """For each artefact: `samples_ms` from each process, `precision_used` and, on Linux, `peak_bytes`.
 
-    The fewest processes run however long they take. `watch` wraps the loop over them, for a progress bar.
+    One that fails has no samples, and the reason as `skipped`. The fewest processes run however long they take. `watch`
+    wraps the loop over them, for a progress bar.
     """
     check_threads(max(artefact.threads for artefact in artefacts))
-    samples: list[list[list[float]]] = [[] for _ in artefacts]
-    facts: list[dict[str, Any]] = [{} for _ in artefacts]
-    deadline = time.monotonic() + seconds
-    with tempfile.TemporaryDirectory() as folder:
-        for done in watch(range(PROCESSES[-1])):
-            if done >= PROCESSES[0] and (time.monotonic() > deadline or _spread(samples) / done**0.5 < STANDARD_ERROR):
-                break
-            job = {"artefacts": artefacts, "seconds": min(3.0, seconds / PROCESSES[0] / 3), "memory": done == 0}
-            for number, answer in enumerate(_worker(Path(folder), job, environment or {})):
-                samples[number].append(answer.pop("samples_ms"))
-                facts[number] |= answer
-    return [own | {"samples_ms": processes} for own, processes in zip(facts, samples, strict=True)]
+    try:
+        return _measure_all(artefacts, seconds, environment or {}, watch)
+    except WorkerFailed:
+        failures = _failures(artefacts, environment or {})
+        if len(failures) in (0, len(artefacts)):
+            raise
+    sound = [artefact for number, artefact in enumerate(artefacts) if number not in failures]
+    answers = iter(_measure_all(sound, seconds, environment or {}, watch))
+    return [
+        {"samples_ms": [], "skipped": failures[number]} if number in failures else next(answers)
+        for number in range(len(artefacts))
+    ]

@@ -8,6 +8,7 @@ import os
 import random
 import re
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -52,8 +53,10 @@ def work(artefacts: list[Artefact], seconds: float, memory: bool) -> list[dict[s
         if memory:
             for artefact in artefacts:
                 import_module(artefact.engine)
-            with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-                answers = [{"peak_bytes": peak} for peak in pool.map(_peak_bytes, artefacts, chunksize=1)]
+            for artefact, answer in zip(artefacts, answers, strict=True):
+                # Unlike a Pool, which would wait for ever, an executor notices when its process has crashed.
+                with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+                    answer["peak_bytes"] = child.submit(_peak_bytes, artefact).result()
     # Where a model lands in memory sways its speed a little, so that too differs from process to process.
     engines = {number: artefacts[number].load() for number in random.sample(range(len(artefacts)), len(artefacts))}
     calls = [partial(engines[number].run, _images(artefact)) for number, artefact in enumerate(artefacts)]

@@ -20,11 +20,11 @@ from compress.data.pixels import Pixels
 from compress.deploy.export import export
 from compress.engines import Artefact
 from compress.runtimes import has_native
-from compress.runtimes.base import Job
 from compress.store import results
 from tests.helpers import TINY, Residual, error, mixed, needs_native
 
 X = torch.randn(1, 3, 32, 48, generator=torch.Generator().manual_seed(0))
+needs_gcc = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
 ARM = pytest.mark.skipif(
     not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-gcc")), reason="needs Arm tools"
 )
@@ -36,13 +36,15 @@ ARM = pytest.mark.skipif(
 )
 def test_exports_match_pytorch_through_a_shuffle(tmp_path, kind, out, file, engine, batch):
     model = lively(compress.swap(mixed(), "micro", X).insert(4, nn.ChannelShuffle(2)), X)
-    export(Job(model.to(memory_format=torch.channels_last), X, tmp_path / "job"), kind, "fp32", Path(out))
+    export(model.to(memory_format=torch.channels_last), out, X, format=kind)
     images = torch.randn(batch, *X.shape[1:])
-    assert error(Artefact(f"compress.engines.{engine}", file, (), 1).load().run(images.numpy())[0], model(images)) < 1e-4
+    assert (
+        error(Artefact(f"compress.runtimes.{engine}", file, (), 1).load().run(images.numpy())[0], model(images)) < 1e-4
+    )
 
 
 @needs_native
-@pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
+@needs_gcc
 @pytest.mark.parametrize(
     ("target", "precision"),
     [
@@ -57,7 +59,7 @@ def test_the_c_example_gives_pythons_outputs_and_boxes(tmp_path, target, precisi
     set_card(model, Card(task="detect", class_names=names, preprocess=preprocess))
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (32, 48, 3), np.uint8)).save("image.ppm")
     inputs = Pixels.decode([Path("image.ppm")], preprocess).inputs(torch.arange(1))
-    export(Job(model, X, tmp_path / "job", calibration=inputs, target=target), "c", precision, Path("c"))
+    export(model, "c", format="c", precision=precision, calibration=[inputs], target=target)
     compiler, runner = (["gcc"], []) if target == "host" else (["aarch64-linux-gnu-gcc", "-static"], ["qemu-aarch64"])
     subprocess.run(
         [*compiler, "-Wall", "-Werror", "c/example.c", "c/libmodel.a", "-lpthread", "-ldl", "-lm"], check=True
@@ -95,3 +97,63 @@ def test_a_pack_runs_with_onnxruntime_alone_and_its_result_merges(cli, tmp_path)
     cli("bench", TINY, "--size", 16, "--runtime", "onnxruntime", "--seconds", 0.1, "--out", "here.json")
     (section,) = cli("report", "here.json", "there.json")["sections"]
     assert [each["machine"]["label"] for each in section["results"]] == [None, "board"]
+
+
+class Step(nn.Module):
+    def __init__(self, step, channels=3):
+        super().__init__()
+        self.conv, self.step = nn.Conv2d(channels, 4, 3, 2), step
+
+    def forward(self, x):
+        return self.step(self.conv(x))
+
+
+@pytest.mark.parametrize(
+    ("step", "batch"),
+    [
+        (lambda y: y.view(len(y), -1), "batch"),
+        (lambda y: torch.stack([row * 2 for row in y]), 1),  # the loop is unrolled
+        (lambda y: y * len(y), 1),
+    ],
+)
+def test_an_onnx_file_claims_any_batch_only_if_it_takes_one(step, batch, capsys):
+    model, images = Step(step), torch.randn(4 if batch == "batch" else 1, *X.shape[1:])
+    export(model, "m.onnx", X)
+    session = import_module("compress.runtimes.ort").ort.InferenceSession("m.onnx")
+    assert session.get_inputs()[0].shape[0] == batch
+    assert ("batches of exactly 1" in capsys.readouterr().err) == (batch == 1)
+    assert error(session.run(None, {"images": images.numpy()})[0], model(images)) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["onnx", "openvino", pytest.param("c", marks=needs_native)])
+def test_an_export_that_differs_from_pytorch_is_not_written(kind):
+    with pytest.raises(compress.UserError):
+        export(Step(lambda y: y * y.max().item()), "out", X, format=kind)
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_exports_name_each_output(precision):
+    model = Step(lambda y: {"out": y.relu(), "aux": (y.mean((2, 3)), y)})
+    for kind, out in (("onnx", "m.onnx"), ("openvino", "m.xml")):
+        export(model, out, X, format=kind, precision=precision, calibration=[torch.randn(8, *X.shape[1:])])
+        read = import_module("compress.runtimes.ov").ov.Core().read_model(out)
+        assert [output.any_name for output in read.outputs] == ["out", "aux_0", "aux_1"]
+
+
+def build_c(source="c/example.c"):
+    subprocess.run(["gcc", "-Wall", "-Werror", "-Ic", source, "c/libmodel.a", "-lpthread", "-ldl", "-lm"], check=True)
+
+
+@needs_native
+@needs_gcc
+def test_no_text_of_a_card_becomes_c():
+    hostile = 'x */\n#error injected\n/* " \\'
+    model = Step(lambda y: y.mean((2, 3)), channels=1)
+    preprocess = Preprocess.model_construct(size=(8, 8), interpolation=hostile, mean=(0,), std=(1e-05,))
+    set_card(model, Card(class_names=(hostile, "b", "c", "d"), preprocess=preprocess))
+    model.conv.bias.data[0] = 1e9
+    export(model, "c", X[:, :1], format="c")
+    build_c()
+    Image.new("L", (48, 32)).save("image.pgm")
+    assert subprocess.check_output(["./a.out", "image.pgm"], text=True) == hostile + "\n"

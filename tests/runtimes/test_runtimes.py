@@ -1,5 +1,10 @@
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,9 +13,10 @@ import torch
 import compress
 from benchmarks.common import lively
 from compress import runtimes
+from compress.card import Source, update_card
 from compress.outputs import map_leaves
 from compress.runtimes.base import Job
-from tests.helpers import error, mixed, needs_native
+from tests.helpers import ROOT, error, mixed, needs_native, write
 
 X = torch.randn(1, 3, 17, 20, generator=torch.Generator().manual_seed(0))
 QUANTISING = [pytest.param("native", marks=needs_native), "onnxruntime", "openvino"]
@@ -51,21 +57,63 @@ def test_denormal_weights_reach_no_runtime(model, tmp_path):
     assert not Job(model, X, tmp_path).model[0].conv.weight.any()
 
 
-def test_peers_get_the_threads_that_were_asked_for(model, monkeypatch):
-    ort, ov, seen = import_module("compress.engines.ort").ort, import_module("compress.engines.ov").ov, []
+@pytest.mark.parametrize("threads", [1, 2])
+def test_peers_get_the_threads_that_were_asked_for(model, monkeypatch, threads):
+    ort, ov, seen = import_module("compress.runtimes.ort").ort, import_module("compress.runtimes.ov").ov, []
     session, compile_model = ort.InferenceSession, ov.Core.compile_model
     monkeypatch.setattr(ort, "InferenceSession", lambda *a: seen.append(session(*a)) or seen[-1])
     monkeypatch.setattr(ov.Core, "compile_model", lambda *a: seen.append(compile_model(*a)) or seen[-1])
-    for runtime in ("onnxruntime", "openvino"):
-        compress.compile(model, X, runtime)
-    assert seen[0].get_session_options().intra_op_num_threads == seen[1].get_property("INFERENCE_NUM_THREADS") == 1
+    compress.compile(model, X, "onnxruntime", threads=threads)
+    assert seen[-1].get_session_options().intra_op_num_threads == threads
+    compress.compile(model, X, "openvino", threads=threads)
+    assert seen[-1].get_property("INFERENCE_NUM_THREADS") == min(threads, os.cpu_count())
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_pytorch_gets_the_threads_that_were_asked_for_and_then_its_own_back(threads):
+    class Counting(torch.nn.Module):
+        def forward(self, x):
+            return torch.full((len(x),), torch.get_num_threads())
+
+    before = torch.get_num_threads()
+    assert compress.compile(Counting(), X, "torch", threads=threads)(X) == [threads]
+    assert torch.get_num_threads() == before
 
 
 def test_without_halide_the_default_is_onnxruntime(model, monkeypatch):
-    monkeypatch.setattr(runtimes, "find_spec", lambda name: None)
+    monkeypatch.setattr(runtimes, "find_spec", lambda name: name != "halide")
     assert compress.compile(model, X).runtime == "onnxruntime"
-    with pytest.raises(compress.UserError, match="needs Halide"):
+    with pytest.raises(compress.UserError, match="needs halide"):
         compress.compile(model, X, "native")
+
+
+def test_on_windows_native_is_neither_the_default_nor_a_peer(model, monkeypatch):
+    monkeypatch.setattr(runtimes, "sys", SimpleNamespace(platform="win32"))
+    assert runtimes.default_peers() == ("onnxruntime", "openvino")
+    assert compress.compile(model, X).runtime == "onnxruntime"
+    with pytest.raises(runtimes.Unsupported, match="does not run on win32. Use onnxruntime or openvino"):
+        compress.compile(model, X, "native")
+
+
+def test_any_failure_to_build_is_a_refusal_with_its_reason(model, monkeypatch):
+    monkeypatch.setattr(import_module("compress.runtimes.ov"), "build", lambda job: {}["a missing rule"])
+    with pytest.raises(runtimes.Unsupported, match="openvino cannot take this model: 'a missing rule'"):
+        compress.compile(model, X, "openvino")
+
+
+def test_the_torch_artefact_carries_the_module_and_runs_no_source_from_its_card(tmp_path):
+    write(Path("mine/parts.py"), "from torch import nn\nclass Twice(nn.Conv2d):\n def forward(s, x): return 2 * x\n")
+    write(Path("mine/net.py"), "import parts\nmake = lambda: parts.Twice(3, 3, 1)\n")
+    write(Path("theirs.py"), f"open({str(tmp_path / 'ran')!r}, 'w')\n")
+    model = compress.create("mine/net.py:make", size=(17, 20))
+    update_card(model, source=Source(name=f"{tmp_path / 'theirs.py'}:make"))
+    artefact = runtimes.build(Job(model, X, tmp_path / "job"), "torch", "fp32")
+    code = (
+        "import numpy\nfrom compress.engines import Artefact\n"
+        f"print(Artefact(*{tuple(artefact)}).load().run(numpy.ones((1, 3, 17, 20), 'f'))[0].mean())"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
+    assert float(printed) == 2 and not (tmp_path / "ran").exists()
 
 
 class Heads(torch.nn.Module):

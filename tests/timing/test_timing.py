@@ -1,8 +1,13 @@
 import getpass
 import json
 import socket
+from types import SimpleNamespace
 
-from compress.timing import machine
+import numpy as np
+import pytest
+
+from compress.engines import Artefact
+from compress.timing import machine, session
 from compress.timing.loop import BURST, interleave
 from compress.timing.session import noise_warning
 from tests.helpers import samples
@@ -31,3 +36,45 @@ def test_the_description_names_no_one():
     words = set(json.dumps(description).replace('"', " ").split())
     assert description["label"] == "my board" and description["cpu"] and "numpy" in description["libraries"]
     assert not words & {getpass.getuser(), socket.gethostname()} and not any(word.startswith("/") for word in words)
+
+
+def measured(monkeypatch, noise=0.0, drift=0.0, seconds=1000.0, broken=()):
+    """With made-up processes of one second each, which time an artefact named "a" at 1 ms and any other at 2."""
+    now, random = [0.0], np.random.default_rng(0)
+
+    def worker(folder, job, environment):
+        now[0] += 1
+        if any(artefact.path in broken for artefact in job["artefacts"]):
+            raise session.WorkerFailed("it crashed")
+        shared = np.exp(random.normal(0, drift))
+        times = [1 if artefact.path == "a" else 2 for artefact in job["artefacts"]]
+        return [{"samples_ms": [ms * shared * np.exp(random.normal(0, noise))]} for ms in times]
+
+    monkeypatch.setattr(session, "PROCESSES", range(6, 31))
+    monkeypatch.setattr(session, "_worker", worker)
+    monkeypatch.setattr(session, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    return session.measure([Artefact("", name, (), 1) for name in "bac"], seconds)
+
+
+@pytest.mark.parametrize(
+    ("conditions", "processes"),
+    [
+        ({}, [6]),
+        ({"drift": 0.5}, [6]),  # it falls on all alike, so the ratios are precise
+        ({"noise": 0.011}, range(7, 30)),
+        ({"noise": 0.2}, [30]),
+        ({"noise": 0.2, "seconds": 9.5}, [10]),
+        ({"noise": 0.2, "seconds": 0.1}, [6]),
+    ],
+)
+def test_timing_stops_when_the_ratios_are_precise_or_time_is_up(monkeypatch, conditions, processes):
+    assert len(measured(monkeypatch, **conditions)[0]["samples_ms"]) in processes
+
+
+def test_an_artefact_that_crashes_its_process_is_skipped_and_the_others_are_timed(monkeypatch):
+    b, a, c = measured(monkeypatch, broken="b")
+    assert b == {"samples_ms": [], "skipped": "it crashed"}
+    assert a == {"samples_ms": [[1]] * 6} and c == {"samples_ms": [[2]] * 6}
+    assert noise_warning([each["samples_ms"] for each in (b, a, c)]) is None
+    with pytest.raises(session.WorkerFailed):
+        measured(monkeypatch, broken="abc")

@@ -1,11 +1,31 @@
 """A compiled program as an artefact."""
 
+import sys
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
 from compress.engines import Artefact, native_llvm
 from compress.engines.native import ENTRY, Bundle
+from compress.errors import check_choice
 from compress.machine_code import runtime_object
+from compress.outputs import leaves
 from compress.runtimes.base import Job
 from compress.runtimes.native import driver
 from compress.runtimes.native.program import Program, Step, compile_program
+from compress.runtimes.native.targets import NEEDS
+from compress.runtimes.reference import Outputs, Run, outputs_of
+from compress.timing.machine import instruction_sets
+
+
+def runs_here(target: str) -> bool:
+    if check_choice("target", target, ("host", *NEEDS)) == "host":
+        return True
+    return sys.platform == "linux" and set(NEEDS[target]) <= set(instruction_sets())
 
 
 def output_shapes(program: Program) -> list[tuple[int, ...]]:
@@ -25,7 +45,50 @@ def bundle(program: Program, extra: dict[str, list[Step]] | None = None) -> Bund
     )
 
 
-def build(job: Job, precision: str) -> Artefact:
-    path = job.folder / f"{precision}-{job.target}.npz"
-    bundle(compile_program(job, precision)).write(path)
-    return job.artefact(native_llvm.__name__, path)
+def _written(job: Job, program: Program) -> Artefact:
+    path, code = job.new_path(".npz"), bundle(program)
+    code.facts["unbatched"] = [
+        place for place, leaf in enumerate(leaves(job.outputs)) if leaf.shape[:1] != (len(job.example),)
+    ]
+    code.write(path)
+    artefact = job.artefact(native_llvm.__name__, path)
+    job.products[artefact.path] = program
+    return artefact
+
+
+def program_of(job: Job, artefact: Artefact) -> Program:
+    return job.products[artefact.path]
+
+
+def build(job: Job) -> Artefact:
+    return _written(job, compile_program(job, "fp32"))
+
+
+def _rounded_input(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """To 8 bits, with a step for each channel that is the geometric mean of its own and the widest channel's."""
+    x: Tensor = inputs[0]
+    by_channel = x.movedim(-1 if isinstance(layer, nn.Linear) else 1, -1)
+    low, high = by_channel.flatten(end_dim=-2).aminmax(dim=0)
+    spans = (high.clamp(min=0) - low.clamp(max=0)).clamp(min=1e-12)
+    step = (spans * spans.max()).sqrt() / 255
+    rounded = torch.round(by_channel / step) * step
+    return rounded.movedim(-1, -1 if isinstance(layer, nn.Linear) else 1).contiguous(), *inputs[1:]
+
+
+class Quantiser:
+    has_remedy = False  # its grids are by channel already
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    def build(self, float_layers: frozenset[str], careful: bool = False) -> tuple[Artefact, Sequence[str]]:
+        program = compile_program(self.job, "int8", float_layers) if float_layers else compile_program(self.job, "int8")
+        return _written(self.job, program), sorted(float_layers)
+
+    def trials(self, artefact: Artefact) -> Iterator[tuple[str, Run]]:
+        def run(layer: nn.Module, images: np.ndarray) -> Outputs:
+            with layer.register_forward_pre_hook(_rounded_input):
+                return outputs_of(self.job.model, images)
+
+        for name in getattr(program_of(self.job, artefact), "int8_layers", ()):
+            yield name, partial(run, self.job.model.get_submodule(name))

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from compress import runtimes
 from compress.engines import native_llvm
 from compress.engines.native import Function
 from compress.runtimes.base import Job
-from compress.runtimes.native.build import bundle
-from compress.runtimes.native.program import compile_program
+from compress.runtimes.native.build import bundle, program_of
 from compress.store.results import Layer
 
 RUNS = 100
@@ -19,7 +19,7 @@ RUNS = 100
 
 def profile(job: Job, precision: str, seconds: float = 1.0) -> list[Layer]:
     """Kernels run in their real order, so each finds the caches as it would."""
-    program = compile_program(job, precision)
+    program = program_of(job, runtimes.build(job, "native", precision))
     entries = {f"step{number}": [step] for number, step in enumerate(program.steps)}
     executable = native_llvm.link(bundle(program, entries), list(entries))
     calls = [Function(executable.library[name]) for name in entries]  # type: ignore[index]
@@ -40,5 +40,5 @@ def peak_macs_per_ms(job: Job, precision: str) -> float:
     with torch.random.fork_rng(devices=[]):
         probe = nn.Sequential(*(nn.Conv2d(*widths, 1) for widths in ((1, 384), (384, 384), (384, 768), (768, 192))))
         images = torch.randn(1, 1, 12, 14)
-    layers = profile(replace(job, model=probe, example=images, calibration=images), precision)
+    layers = profile(replace(job, model=probe, example=images, calibration=images, keep_answers=False), precision)
     return max(layer.macs / layer.ms for layer in layers if layer.macs)
