@@ -101,6 +101,12 @@ def _gain(reading: Reading, timed: Timed, kind: str) -> list[str]:
     return [f"{kind.capitalize()} gain: {ratio(speedup).text} against {best.title} ({facts}){among}."]
 
 
+def _most_accurate(reading: Reading) -> Timed | None:
+    scores = ((timed, reading.artefact_score(timed, to_choose=True)) for timed in reading.timed.values())
+    ranked = [(score.value, -timed.ms, timed) for timed, score in scores if score and not reading.is_broken(timed)]
+    return max(ranked, key=lambda each: each[:2])[2] if ranked else None
+
+
 def answer(reading: Reading, max_loss: float) -> str:
     """What a reader came for."""
     timed, reference, opening = fastest_within(reading, max_loss), reading.reference, "Fastest"
@@ -108,15 +114,21 @@ def answer(reading: Reading, max_loss: float) -> str:
         opening += f" within {_points(max_loss)} of {reference.name}'s {METRICS[reading.metric]}"
         opening += " on val" if reading.has_val else ""
     if timed is None:
-        nothing = f"{opening}: nothing that was timed."
-        if not reference:
-            return nothing
-        nothing += f" {reference.name} scores {reading.score(reference, None):.1f} on {reading.split}."
-        return nothing if reading.has_val else f"{nothing} This result has no val scores."
+        sentences = [f"{opening}: nothing that was timed."]
+        if nearest := _most_accurate(reading):
+            sentences += [
+                f"The nearest is {nearest.title}, at {number(nearest.ms).text} ms.",
+                *_accuracy(reading, nearest),
+            ]
+        if reference and not reading.has_val:
+            sentences.append("This result has no val scores.")
+        return " ".join(sentences)
     sentences = [f"{opening}: {timed.title}, at {number(timed.ms).text} ms."]
     if reference:
         sentences += [*_accuracy(reading, timed), _confirmation(reading, timed, max_loss)]
-    return " ".join(sentences + _gain(reading, timed, "total"))
+    if total := _gain(reading, timed, "total"):
+        sentences += [*total, reading.untimed_references(timed.timing.precision)]
+    return " ".join(filter(None, sentences))
 
 
 def outcome(reading: Reading, entry: Entry) -> list[str]:

@@ -149,7 +149,13 @@ def across(group: Group) -> Iterator[Table]:
             speedups.append({"CPU": machine} | {f"{name} gain": ratio(value) for name, value in gains.items()})
         name, title = f"{runtime}-{precision}", f"on {runtime}, {precision}"
         notes = _ranking_notes(group, runtime, precision) if len(times) > 1 else []
-        yield Table.of(f"cpus-{name}", f"Latency by CPU {title}", times, notes)
+        yield Table.of(
+            f"cpus-{name}",
+            f"Latency by CPU {title}",
+            times,
+            notes,
+            tied=[f"{name} score" for name in group.names.values()],
+        )
         yield Table.of(f"cpu-gains-{name}", f"Speed-up over each CPU's own baseline {title}", speedups)
 
 

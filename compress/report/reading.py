@@ -187,6 +187,11 @@ class Reading:
             if model == entry.name and runtime != NATIVE and own in (precision, "fp32") and not self.is_broken(timed)
         ]
 
+    def untimed_references(self, precision: str) -> str:
+        """A sentence for a result in which a gain could only be measured against quantised peers."""
+        untimed = [runtime for runtime in self.runtimes(precision) if runtime not in (NATIVE, *self.runtimes("fp32"))]
+        return f"Not timed, and possibly faster: {' and '.join(untimed)} in fp32." if untimed else ""
+
     def best_other(self, entry: Entry, precision: str) -> Timed | None:
         return fastest(self.peers(entry, precision))
 

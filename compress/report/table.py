@@ -1,6 +1,6 @@
 """A table in no particular format, and the cells that go in it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -47,22 +47,31 @@ class Table:
     rows: list[list[Cell]]
     notes: list[str] = field(default_factory=list)
     keys: int = 1  # how many columns say what a row is
+    tied: Collection[str] = ()  # the headings of columns that are never parted from the one before
 
     @classmethod
     def of(
-        cls, name: str, title: str, records: Sequence[dict[str, Cell | str]], notes: Iterable[str] = (), keys: int = 1
+        cls,
+        name: str,
+        title: str,
+        records: Sequence[dict[str, Cell | str]],
+        notes: Iterable[str] = (),
+        keys: int = 1,
+        tied: Collection[str] = (),
     ) -> "Table":
         """From one mapping of headings to cells for each row. Columns with nothing in them are left out."""
         headings = dict.fromkeys(heading for record in records for heading in record)
         header = [heading for heading in headings if any(record.get(heading, BLANK) != BLANK for record in records)]
         cells = [[record.get(heading, BLANK) for heading in header] for record in records]
         rows = [[cell if isinstance(cell, Cell) else Cell(cell) for cell in row] for row in cells]
-        return cls(name, title, header, rows, [note for note in notes if note], keys)
+        return cls(name, title, header, rows, [note for note in notes if note], keys, tied)
 
     def with_text(self, change: Callable[[str], str]) -> "Table":
         rows = [[cell._replace(text=change(cell.text)) for cell in row] for row in self.rows]
         header, notes = list(map(change, self.header)), list(map(change, self.notes))
-        return replace(self, title=change(self.title), header=header, rows=rows, notes=notes)
+        return replace(
+            self, title=change(self.title), header=header, rows=rows, notes=notes, tied=list(map(change, self.tied))
+        )
 
     @property
     def numeric(self) -> list[bool]:

@@ -38,6 +38,7 @@ def score_cell(reading: Reading, timed: Timed | None) -> Cell:
 
 def comparison(reading: Reading, precision: str) -> Table:
     records, any_broken = [], False
+    scores = {runtime: f"{runtime} {METRICS.get(reading.metric)}" for runtime in reading.runtimes(precision)}
     for entry in reading.models:
         lead = reading.lead(entry, precision)
         record: dict[str, Cell | str] = {
@@ -45,10 +46,10 @@ def comparison(reading: Reading, precision: str) -> Table:
             "params (M)": number(entry.params, per=MEGA),
             "MACs (M)": number(entry.macs, per=MEGA),
         }
-        for runtime in reading.runtimes(precision):
+        for runtime, score in scores.items():
             timed = reading.timed.get((entry.name, runtime, precision))
             record[f"{runtime} (ms)"] = number(timed.ms if timed else None)
-            record[f"{runtime} {METRICS.get(reading.metric)}"] = score_cell(reading, timed)
+            record[score] = score_cell(reading, timed)
             any_broken |= bool(timed and reading.is_broken(timed))
         records.append(record | {"decoding (ms)": number(lead.timing.decode_ms if lead else None)})
     skipped = (timing for timing in reading.result.timings if timing.skipped and timing.precision == precision)
@@ -58,7 +59,7 @@ def comparison(reading: Reading, precision: str) -> Table:
             f"Broken: it scores over {BROKEN:g} points below its own model on "
             f"{'val' if reading.has_val else reading.split}, so it is in no gain and is never recommended."
         )
-    return Table.of(f"comparison-{precision}", f"Cost and latency, {precision}", records, notes)
+    return Table.of(f"comparison-{precision}", f"Cost and latency, {precision}", records, notes, tied=scores.values())
 
 
 def _references_note(reading: Reading, precision: str) -> str:
@@ -91,6 +92,7 @@ def gains(reading: Reading, precision: str) -> Table:
     notes = [_references_note(reading, precision)]
     if peers:
         notes.append(f"Runtime and total gains are against the fastest of: {settings}.")
+        notes.append(reading.untimed_references(precision))
     return Table.of(f"gains-{precision}", f"Speed-ups, {precision}", records, [*notes, "In brackets, 99% intervals."])
 
 
@@ -186,16 +188,16 @@ def latency(readings: dict[str, Reading]) -> Table:
                     "runtime": runtime,
                     "precision": precision + used,
                     "median (ms)": number(timed.ms),
+                    "score": score_cell(reading, timed),
                     "p90": number(spread["p90_ms"]),
                     "p99": number(spread["p99_ms"]),
                     "mean of 100": number(spread["mean100_ms"]),
                     "method gain": ratio(gain),
                     "memory (MB)": number(timing.peak_bytes, 1, MEGA),
                     "file (MB)": number(timing.file_bytes, 1, MEGA),
-                    "score": score_cell(reading, timed),
                 }
             )
-    return Table.of("latency", "Latency in detail", records, keys=3 + (len(readings) > 1))
+    return Table.of("latency", "Latency in detail", records, keys=3 + (len(readings) > 1), tied=["score"])
 
 
 def profile(layers: Sequence[Layer], peak_macs_per_ms: float) -> Table:

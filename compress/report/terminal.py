@@ -23,13 +23,18 @@ def _slices(table: Table, room: int) -> Iterator[list[int]]:
         content = max(cell_len(row[column].text) for row in table.rows)
         heading_width = max(map(cell_len, heading.split()), default=0)
         widths.append(GAP + max(heading_width, content if numeric else min(content, 2 * NARROWEST)))
-    keys = list(range(table.keys))
-    chosen = list(keys)
+    keys, units = list(range(table.keys)), list[list[int]]()
     for column in range(table.keys, len(widths)):
-        if chosen != keys and sum(widths[each] for each in (*chosen, column)) - GAP > room:
+        if units and table.header[column] in table.tied:
+            units[-1].append(column)
+        else:
+            units.append([column])
+    chosen = list(keys)
+    for unit in units:
+        if chosen != keys and sum(widths[each] for each in (*chosen, *unit)) - GAP > room:
             yield chosen
             chosen = list(keys)
-        chosen.append(column)
+        chosen += unit
     yield chosen
 
 
