@@ -21,7 +21,7 @@ def predict(
     json: o.Json = False,
 ) -> None:
     """Label images, or find and draw boxes."""
-    from compress.card import card_of
+    from compress.card import card_of, preprocess_of
     from compress.report.tables import predictions as table
     from compress.study import predictions
 
@@ -30,5 +30,5 @@ def predict(
         out = o.free_path(out, "predictions")
     found = predictions.predict(opened, images, runtime, **o.given(threshold=threshold))
     if out:
-        predictions.write(found, out)
+        predictions.write(found, preprocess_of(opened), out)
     emit(json, {"images": len(found), "predictions": found, "out": out}, table(found), *[f"Saved to {out}"] * bool(out))

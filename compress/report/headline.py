@@ -70,7 +70,8 @@ def _accuracy(reading: Reading, timed: Timed) -> list[str]:
         change = points(each.change).text
         if not sentences:
             scores = f"{each.score:.1f} against {each.reference}'s {each.reference_score:.1f}"
-            sentences.append(f"Its {METRICS[reading.metric]} on {reading.split} is {scores}, a change of {change}.")
+            whose = "Its first seed's" if len(reading.by_name[timed.timing.model].runs) > 1 else "Its"
+            sentences.append(f"{whose} {METRICS[reading.metric]} on {reading.split} is {scores}, a change of {change}.")
         else:
             better = f"{each.reference}, which scores {each.reference_score:.1f} on {reading.split}"
             sentences.append(f"Against {better}, the change is {change}.")

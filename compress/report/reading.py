@@ -1,5 +1,6 @@
 """A result file with its statistics worked out."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -121,14 +122,16 @@ class Reading:
         return run.val if to_choose and self.has_val else Score(value=run.scores[self.metric], jackknife=run.jackknife)
 
     def artefact_score(self, timed: Timed, *, to_choose: bool = False) -> Score | None:
-        """An fp32 artefact that was not scored itself has its model's score, and a quantised one has none."""
+        """An fp32 artefact takes from its model what was not recorded of itself. A quantised one never does."""
         timing = timed.timing
         if to_choose and self.has_val:
             own = timing.val
         else:
             own = None if timing.score is None else Score(value=timing.score, jackknife=timing.jackknife)
-        if own is None and timing.precision == "fp32":
-            return self.model_score(self.by_name[timing.model], to_choose=to_choose)
+        if timing.precision == "fp32":
+            model = self.model_score(self.by_name[timing.model], to_choose=to_choose)
+            if own is None or (model and not own.jackknife and math.isclose(own.value, model.value, abs_tol=0.01)):
+                return model
         return own
 
     def score(self, entry: Entry, timed: Timed | None) -> float | None:

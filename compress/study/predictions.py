@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from compress import runtimes
-from compress.card import card_of, example_for, preprocess_of
+from compress.card import Preprocess, card_of, example_for, preprocess_of
 from compress.console import say
 from compress.data.dataset import Sample
 from compress.data.images import find_files, read_image
@@ -34,7 +34,7 @@ def predict(
     return [{"image": sample.key, **answer} for sample, answer in zip(samples, answers, strict=True)]
 
 
-def write(predictions: list[dict[str, Any]], out: Path) -> None:
+def write(predictions: list[dict[str, Any]], preprocess: Preprocess, out: Path) -> None:
     """predictions.json and, for a detector, each image with its boxes."""
     from compress.report.boxes import draw
 
@@ -44,6 +44,6 @@ def write(predictions: list[dict[str, Any]], out: Path) -> None:
         for prediction in predictions:
             if "boxes" in prediction:
                 source = Path(prediction["image"])
-                draw(read_image(source), prediction["boxes"]).save(
+                draw(read_image(source, preprocess.stretch), prediction["boxes"]).save(
                     unused(scratch / f"{source.stem}.png"), compress_level=1
                 )

@@ -8,7 +8,7 @@ import torch
 
 from compress.card import card_of
 from compress.data.images import read_image
-from compress.data.pixels import letterbox_scale
+from compress.data.resizing import letterbox_scale
 from compress.measure.corpus import Corpus
 from compress.report.boxes import Scene, beside_maps, draw
 from compress.report.style import Picture
@@ -29,7 +29,7 @@ def sample_detections(model: Any, corpus: Corpus) -> Picture:
     maps, *foreground = model.training_outputs(task.pixels.inputs(torch.arange(len(task))))
     scenes = []
     for number, (sample, found) in enumerate(zip(samples, task.describe(task.interpret(maps), THRESHOLD), strict=True)):
-        image = read_image(sample.image)
+        image = read_image(sample.image, task.pixels.preprocess.stretch)
         cells = letterbox_scale((image.height, image.width), task.pixels.preprocess.size) / STRIDE
         inside = number, ..., slice(math.ceil(image.height * cells)), slice(math.ceil(image.width * cells))
         centres, *mask = (logits[inside].amax(dim=0).sigmoid().numpy() for logits in (maps[:, :-4], *foreground))

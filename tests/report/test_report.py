@@ -89,7 +89,7 @@ def test_the_latex_compiles(hostile):
 def test_the_page_shows_its_plots_and_sorts_in_a_browser_without_a_network(hostile, tmp_path):
     probe = """<script>addEventListener("load", () => {
         const table = document.querySelector("table");
-        table.querySelectorAll("button")[4].click();
+        table.querySelectorAll("button")[3].click();
         document.title = [...table.tBodies[0].rows].map(row => row.cells[0].textContent).join(";")
             + ";" + [...document.images].filter(image => image.naturalWidth).length;
     })</script>"""

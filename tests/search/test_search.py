@@ -1,4 +1,5 @@
 import itertools
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +15,9 @@ from compress.search import costs
 from compress.search.costs import Candidates
 from compress.search.segment import Segment
 from compress.search.solver import least_damage
+from compress.store.results import Timing
 from compress.training.loop import Trainer
-from tests.helpers import TINY, colours
+from tests.helpers import TINY, colours, samples
 
 
 def test_the_solver_equals_brute_force():
@@ -53,6 +55,37 @@ def test_timings_are_remembered(monkeypatch):
     first = Candidates(model).ms_saved(bench)
     monkeypatch.setattr(costs, "interleave", lambda *_: pytest.fail("it timed again"))
     assert Candidates(model).ms_saved(bench) == first and set(first.values()) == {0.5}
+
+
+def test_timings_are_forgotten_when_the_code_changes(monkeypatch):
+    model, bench = compress.create(TINY, size=20), Bench(runtimes=("torch",))
+    for ms in (1.5, 1.0):
+        monkeypatch.setattr(costs, "_source_digest", partial(str, ms))
+        monkeypatch.setattr(costs, "interleave", lambda calls, _, ms=ms: [[2.0]] + [[ms]] * (len(calls) - 1))
+        assert set(Candidates(model).ms_saved(bench).values()) == {2 - ms}
+
+
+@pytest.mark.parametrize(("slowdown", "met"), [(1, True), (2, False)])
+def test_a_speed_up_is_reached_and_then_judged_afresh(cli, monkeypatch, slowdown, met):
+    """Time follows the MACs, but layers promise twice what they give, so the first plan falls short."""
+    tried = []
+
+    def promised(self, _):
+        return {step: 2 * macs / 1e5 for step, macs in self.macs_saved().items()}
+
+    def timed(models, bench, corpus, brief=False):
+        ms = [compress.count(model, example_for(model)).macs / 1e5 for model in models.values()]
+        tried.append(ms[0] / ms[1])
+        ms[1] *= 1 if brief else slowdown
+        slots = (bench.slot(name, "onnxruntime", "fp32") for name in models)
+        return [Timing(**slot, samples_ms=samples(own)) for slot, own in zip(slots, ms, strict=True)]
+
+    monkeypatch.setattr(Candidates, "ms_saved", promised)
+    monkeypatch.setattr("compress.search.search.time_models", timed)
+    monkeypatch.setattr("compress.study.single.time_models", timed)
+    found = cli("search", TINY, "--data", colours(), "--speedup", 1.5, "--epochs", 1, "--runtime", "onnxruntime")
+    assert tried[1] < 1.5 <= found["before"]["macs"] / found["macs"] < tried[0]
+    assert found["goal_met"] is met and found["gains"]["fp32"]["method"]["value"] == pytest.approx(tried[-1] / slowdown)
 
 
 def test_a_search_meets_its_budget_and_its_plan_replays(cli):
