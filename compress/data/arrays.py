@@ -30,31 +30,25 @@ def _channels_last(x: np.ndarray, origin: str) -> np.ndarray:
     return x[..., 0] if x.ndim == 4 and x.shape[3] == 1 else x
 
 
-def _white_level(parts: Sequence[np.ndarray], origin: str) -> int | None:
-    """1 or 255, for all splits alike. None for measurements, such as temperatures, that bytes could not hold."""
-    if all(x.dtype == np.uint8 for x in parts):
-        return 255
+def _are_measurements(parts: Sequence[np.ndarray], origin: str) -> bool:
+    """Whether the splits hold values that bytes could not, such as temperatures. Each image is then stretched."""
     if any(x.dtype == np.uint16 and x.ndim == 3 for x in parts):
-        return None
+        return True
     finite = [x[np.isfinite(x)] if x.dtype.kind == "f" else x for x in parts]
     low, high = min(x.min() for x in finite), max(x.max() for x in finite)
     if low < 0 and parts[0].ndim == 4 and parts[0].shape[3] == 3:
         raise UserError(f"{origin} runs from {low:g} to {high:g}. Store colours before they are normalised.")
-    if low < 0 or high > 255:
-        return None
-    if high <= 1:
-        return 1
-    rounding_flattens = high < 128 and any(x.dtype.kind == "f" and np.any(x != np.rint(x)) for x in finite)
-    return None if rounding_flattens else 255
+    rounding_flattens = 1 < high < 128 and any(x.dtype.kind == "f" and np.any(x != np.rint(x)) for x in finite)
+    return bool(low < 0 or high > 255 or rounding_flattens)
 
 
-def _as_bytes(x: np.ndarray, white: int) -> np.ndarray:
+def _as_bytes(x: np.ndarray) -> np.ndarray:
+    """From levels of 0 to 1, or of 0 to 255."""
     if x.dtype == np.uint8:
         return x
-    levels = x * (255.0 / white)
-    for index in np.flatnonzero(~np.isfinite(levels).reshape(len(x), -1).all(axis=1)):
-        levels[index] = gaps_filled(levels[index])
-    return np.rint(levels).astype(np.uint8)
+    for index in np.flatnonzero(~np.isfinite(x).reshape(len(x), -1).all(axis=1)):
+        x[index] = gaps_filled(x[index])
+    return np.rint(x * 255.0 if x.max() <= 1 else x).astype(np.uint8)
 
 
 def _as_labels(y: np.ndarray, count: int, origin: str) -> np.ndarray:
@@ -80,13 +74,13 @@ def from_arrays(
 ) -> Dataset:
     """`arrays` holds each split's images and labels. With `names`, the labels are indices into it."""
     images = {split: _channels_last(x, f"{name}: x_{split}") for split, (x, _) in arrays.items()}
-    white = _white_level(list(images.values()), name)
+    measured = _are_measurements(list(images.values()), name)
     splits = {}
     for split, (_, y) in arrays.items():
         x, origin = images[split], f"{name}: y_{split}"
         values = _as_labels(y, len(x), origin).tolist()
         labels = {value: names[value] if names else class_name(str(value), origin) for value in set(values)}
-        pairs = zip(_as_bytes(x, white) if white else x, values, strict=True)
+        pairs = zip(x if measured else _as_bytes(x), values, strict=True)
         splits[split] = [Sample(f"{split}/{index}", image, labels[value]) for index, (image, value) in enumerate(pairs)]
     classes = list(names or in_order(sample.label for samples in splits.values() for sample in samples))
     return Dataset(name, "classify", classes, splits, size=(max(MIN_SIDE, x.shape[1]), max(MIN_SIDE, x.shape[2])))

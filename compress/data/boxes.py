@@ -1,5 +1,6 @@
 """From boxes as they were annotated to boxes on the image as it is displayed."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -25,7 +26,7 @@ def clean_boxes(boxes: Iterable[Box], size: Size, notes: Counter[str]) -> tuple[
     for box in boxes:
         limits = (size[1], size[0]) * 2
         left, top, right, bottom = (min(max(edge, 0), limit) for edge, limit in zip(box.corners, limits, strict=True))
-        if not (right > left and bottom > top):
+        if not (right > left and bottom > top and all(map(math.isfinite, box.corners))):
             notes["boxes dropped, having no area inside the image"] += 1
             continue
         clipped = (left, top, right, bottom)

@@ -58,7 +58,8 @@ class Dataset:
     def summary(self) -> str:
         sizes = ", ".join(f"{len(self.splits[split]):,} {split}" for split in SPLITS if self.splits.get(split))
         notes = "".join(f"\n  {note}: {count:,}" for note, count in self.notes.items() if count)
-        return f"{self.name}: {len(self.classes)} classes; {sizes}{notes}"
+        labels = f"{len(self.classes)} classes" if self.classes else "no labels"
+        return f"{self.name}: {labels}; {sizes}{notes}"
 
 
 def _percentile(sample: Sample) -> int:

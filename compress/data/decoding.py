@@ -1,6 +1,6 @@
-"""From an image file or array to bytes, as a viewer would show it. It needs only NumPy and Pillow.
+"""From an image file or array to bytes, as a viewer would show it.
 
-Faults are raised as OSError or ValueError.
+It needs only NumPy and Pillow, and tifffile for what `bands` reads. Faults are raised as OSError or ValueError.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageSequence
 
+from compress.data.bands import is_beyond_pillow, read_bands
 from compress.data.stretching import stretched
 
 MAX_PIXELS = 120_000_000
@@ -92,10 +93,6 @@ def _deep_colour(image: Image.Image, path: Path) -> np.ndarray | None:
     bands, _, depth = _raw_mode(image).partition(";")
     if image.format == "PPM" and image.tile[0].codec_name == "ppm" and image.tile[0].args[-1] > 255:  # type: ignore[attr-defined]
         depth = "16B"
-    if image.format == "TIFF":
-        tags = image.getexif()
-        if tags.get(ExifTags.Base.PlanarConfiguration) == 2 and np.max(tags.get(ExifTags.Base.BitsPerSample, 8)) > 8:
-            raise ValueError("its 16-bit colours lie in separate planes, and must be interleaved")
     if depth not in ("16B", "16L", "16N") or bands == "RGBa":
         return None
     if bands == "LA":  # its four bytes are grey and alpha, each with the high byte first
@@ -108,11 +105,10 @@ def _deep_colour(image: Image.Image, path: Path) -> np.ndarray | None:
 
 def _from_file(path: Path, stretch: str, channels: int) -> Image.Image:
     with opened(path) as image:
-        bands = image.getexif().get(ExifTags.Base.SamplesPerPixel, 1) if image.format == "TIFF" else 1
-        if bands > len(image.getbands()) and (channels > 3 or image.mode != "RGB"):
-            raise ValueError(f"it has {bands} bands, which can be read only from an .npz")
         deep = None if stretch == "min-max" else _deep_colour(image, path)
         if deep is not None:
+            if deep.shape[2] == channels == 4 and deep[..., 3].max() < 0xFFFF:  # never opaque, so a band, not alpha
+                return Image.fromarray(stretched(deep, stretch))
             alpha = (deep[..., 3:] >> 8).astype(np.uint8)
             return Image.fromarray(np.dstack([stretched(deep[..., :3], stretch), alpha]))
         displayed = _displayed(image)
@@ -123,16 +119,18 @@ def _from_file(path: Path, stretch: str, channels: int) -> Image.Image:
 
 def _converted(image: Image.Image, channels: int) -> np.ndarray:
     if channels not in MODES:
-        raise ValueError(f"it has {len(image.getbands())} of the model's {channels} channels, which need an .npz")
+        raise ValueError(f"the model takes {channels} channels, and it has {len(image.getbands())}")
     if image.has_transparency_data and channels != 4:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.atleast_3d(np.asarray(image.convert(MODES[channels])))
 
 
 def decode(source: Path | np.ndarray, stretch: str = "robust", channels: int = 3) -> np.ndarray:
-    """H × W × `channels` bytes: grey for 1, RGB for 3, RGBA for 4, or else the bands of an array that has as many."""
+    """H × W × `channels` bytes: grey for 1, RGB for 3, RGBA for 4, or else the bands of a source that has as many."""
     if not isinstance(source, np.ndarray):
-        return _converted(_from_file(source, stretch, channels), channels)
+        if not is_beyond_pillow(source):
+            return _converted(_from_file(source, stretch, channels), channels)
+        source = read_bands(source, channels)
     values = np.atleast_3d(source if source.dtype == np.uint8 else stretched(source, stretch))
     bands = values.shape[2]
     if bands == channels:

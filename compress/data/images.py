@@ -2,16 +2,17 @@
 
 import contextlib
 import os
+import re
 from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
 
 from compress.card import Size
-from compress.data import decoding
+from compress.data import bands, decoding
 from compress.errors import UserError, first_line
 
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}
@@ -34,13 +35,20 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
         raise UserError(f"Cannot list the folder {folder}: {error.strerror}.") from error
 
 
+def _links_to_folder(link: Path, wanted: bool) -> bool:
+    """A dead link is an error, unless it is named like a file of some other kind."""
+    if not link.exists() and (wanted or not re.fullmatch(r"\.[A-Za-z]\w{0,7}", link.suffix)):
+        raise UserError(f"{link} is a link to {link.readlink()}, which is missing. Mend or remove it.")
+    return link.is_dir()
+
+
 def find_files(folder: Path, suffixes: Collection[str] = SUFFIXES) -> list[Path]:
     """The files with these suffixes, in any letter case, anywhere below `folder`.
 
     Links are followed, but never back up the tree, and no folder is read twice.
     """
     found, visited, waiting = [], set(), deque([folder])
-    top = folder.resolve()
+    top, endings = folder.resolve(), tuple(suffixes)
     while waiting:
         current = waiting.popleft()
         real = current.resolve()
@@ -48,18 +56,15 @@ def find_files(folder: Path, suffixes: Collection[str] = SUFFIXES) -> list[Path]
             continue
         visited.add(real)
         for entry in _entries(current):
-            path = current / entry.name
-            wanted = path.suffix.lower() in suffixes
-            if entry.is_symlink() and not path.exists():
-                if wanted or not path.suffix:  # which may have been a folder
-                    raise UserError(f"{path} is a link to {path.readlink()}, which is missing. Mend or remove it.")
-            elif entry.is_dir() and entry.is_symlink():
-                if not any(place.is_relative_to(path.resolve()) for place in (real, top)):
-                    waiting.append(path)  # last, so that a folder is found under its own name if it has one here
-            elif entry.is_dir():
-                waiting.appendleft(path)
+            wanted = entry.name.lower().endswith(endings)
+            if entry.is_symlink() and _links_to_folder(link := current / entry.name, wanted):
+                leads_up = real.is_relative_to(link.resolve()) or top.is_relative_to(link.resolve())
+                if not leads_up:
+                    waiting.append(link)  # last, so that a folder is found under its own name if it has one here
+            elif entry.is_dir(follow_symlinks=False):
+                waiting.appendleft(current / entry.name)
             elif wanted and entry.is_file():
-                found.append(path)
+                found.append(current / entry.name)
     return sorted(found)
 
 
@@ -70,10 +75,7 @@ def _named(source: Path | np.ndarray) -> Iterator[None]:
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         if isinstance(source, np.ndarray):
             raise UserError(f"Cannot read an image of shape {source.shape}: {first_line(error)}.") from error
-        cause = first_line(error)
-        if isinstance(error, UnidentifiedImageError) and source.suffix.lower() in (".tif", ".tiff"):
-            cause = "it is damaged, or holds doubles, float colours or many bands, which can be read only from an .npz"
-        raise UserError(f"Cannot read the image {source}: {cause}. Repair or remove it.") from error
+        raise UserError(f"Cannot read the image {source}: {first_line(error)}. Repair or remove it.") from error
 
 
 @dataclass(frozen=True)
@@ -83,10 +85,13 @@ class Header:
 
 
 def read_header(path: Path) -> Header:
-    with _named(path), decoding.opened(path) as image:
-        orientation = decoding.orientation(image)
-        turned = orientation > 4 and image.format != "TIFF"  # Pillow gives a TIFF's size as displayed
-        return Header((image.width, image.height) if turned else (image.height, image.width), orientation)
+    with _named(path):
+        if bands.is_beyond_pillow(path):
+            return Header(bands.size_of(path), 1)
+        with decoding.opened(path) as image:
+            orientation, (width, height) = decoding.orientation(image), image.size
+            turned = orientation > 4 and image.format != "TIFF"  # Pillow gives a TIFF's size as displayed
+    return Header((width, height) if turned else (height, width), orientation)
 
 
 def displayed_size(path: Path) -> Size:

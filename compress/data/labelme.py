@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from pathlib import Path
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, FiniteFloat
 
 from compress.data import sidecars
 from compress.data.boxes import enclosing, placed
@@ -16,7 +16,7 @@ from compress.files import parse, validate
 
 class _Shape(BaseModel, coerce_numbers_to_str=True):
     label: str
-    points: list[tuple[float, float]] = Field(min_length=1)
+    points: list[tuple[FiniteFloat, FiniteFloat]] = Field(min_length=1)
     shape_type: str | None = None
     group_id: int | None = None  # shared by the parts of one object
 

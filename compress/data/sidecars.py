@@ -10,6 +10,7 @@ from compress.data.names import canonical, split_named_in
 from compress.errors import UserError
 
 MASK_FOLDERS = {"mask", "masks", "gt", "ground_truth", "groundtruth", "segmentationclass", "segmentationobject"}
+BOX_FOLDERS = {"bbox", "bboxes", "boxes"}
 UNPAIRED = "entries ignored, lacking an image or its annotation"
 Reader = Callable[[Path, Path, Counter[str]], tuple[Box, ...]]  # the boxes of an annotation file, on its image
 
@@ -22,12 +23,15 @@ def by_stem(files: Iterable[Path]) -> dict[str, list[Path]]:
 
 
 def _nearest(file: Path, namesakes: Sequence[Path], root: Path) -> Path | None:
-    """The namesake whose folders differ least from the file's, and which is in no other split."""
+    """The namesake whose folders differ least from the file's, and which is in no other split.
+
+    Of two as near, one in masks/ is not the image, and one in bboxes/ is the annotation.
+    """
     own = file.parent.relative_to(root)
 
-    def distance(other: Path) -> tuple[int, bool]:
-        folders = other.parent.relative_to(root).parts
-        return len(set(folders) ^ set(own.parts)), other.parent.name.lower() in MASK_FOLDERS
+    def distance(other: Path) -> tuple[int, bool, bool]:
+        folders, name = other.parent.relative_to(root).parts, other.parent.name.lower()
+        return len(set(folders) ^ set(own.parts)), name in MASK_FOLDERS, name not in BOX_FOLDERS
 
     def compatible(other: Path) -> bool:
         splits = split_named_in(own), split_named_in(other.parent.relative_to(root))
@@ -42,7 +46,8 @@ def _nearest(file: Path, namesakes: Sequence[Path], root: Path) -> Path | None:
 
 def pair(images: Iterable[Path], annotations: Iterable[Path], root: Path) -> dict[Path, Path]:
     """The annotation of each image that has one. A file name inside an annotation is too often wrong to be of use."""
-    images_named, pairs = by_stem(images), {}
+    images_named = by_stem(images)
+    pairs: dict[Path, Path] = {}
     for stem, namesakes in by_stem(annotations).items():
         claims = defaultdict(list)
         for annotation in namesakes:

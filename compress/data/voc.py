@@ -73,7 +73,7 @@ def _listed(year: Path, pooled: bool) -> dict[str, str]:
     sets = _child(year, "imagesets")
     folder = sets and (_child(sets, "main") or sets)
     files = {path.stem.lower(): path for path in find_files(folder, {".txt"})} if folder else {}
-    splits = {}
+    splits: dict[str, str] = {}
     for name, split in {"trainval": "train", **SPLIT_ALIASES}.items():
         if name in files and not (pooled and split == "val" and "trainval" in files):
             lines = map(str.strip, canonical(read_text(files[name])).splitlines())
@@ -93,8 +93,9 @@ def _read_year(year: Path, root: Path, pooled: bool, notes: Counter[str]) -> lis
     images = find_files(_child(year, "jpegimages") or _child(year, "images") or year)
     annotations = find_files(_child(year, "annotations") or year, {".xml"})
     pairs = sidecars.pair(images, annotations, year)
+    split_of: dict[Path, str] = {}
     if listed := _listed(year, pooled):
-        by_stem, split_of = sidecars.by_stem(pairs), {}
+        by_stem = sidecars.by_stem(pairs)
         for line, split in listed.items():
             named = _named_by(line, by_stem)
             if len(named) > 1:

@@ -10,6 +10,7 @@ from compress.card import Size
 
 STRIDE = 4
 MAX_DETECTIONS = 100
+OBJECTS_AT_ONCE = 128  # each takes a whole map while its kernel is drawn, and a crowded batch has thousands
 FOREGROUND_ALPHA = 0.95
 MIN_SIGMA = 0.4  # in cells; a narrower kernel would punish a neighbouring cell as much as a distant one
 
@@ -36,10 +37,9 @@ def _distances(cell: Tensor, extent: Tensor, alpha: float, size: Size) -> Tensor
     return y[:, :, None] + x[:, None, :]
 
 
-def _overlay(maps: Tensor, plane: Tensor, planes: int) -> Tensor:
-    """The maximum of the maps that fall on each plane."""
-    blank = maps.new_zeros(planes, *maps.shape[1:])
-    return blank.scatter_reduce_(0, plane[:, None, None].expand_as(maps), maps, "amax")
+def _overlay(planes: Tensor, maps: Tensor, plane: Tensor) -> None:
+    """Raise each plane to the maximum of the maps that fall on it."""
+    planes.scatter_reduce_(0, plane[:, None, None].expand_as(maps), maps, "amax")
 
 
 def encode(corners: Tensor, labels: Tensor, classes: int, size: Size, alpha: float = 0.75) -> Targets:
@@ -49,10 +49,14 @@ def encode(corners: Tensor, labels: Tensor, classes: int, size: Size, alpha: flo
     low, high = (corners[image, slot] / STRIDE).split(2, dim=1)
     centre, extent = (low + high) / 2, high - low
     cell = centre.floor()
-    kernels = torch.exp(-_distances(cell, extent, alpha, cells).clamp(max=100) / 2)  # further out lie slow denormals
-    ellipses = (_distances(cell, extent, FOREGROUND_ALPHA, cells) <= 3**2).float()
-    centres = _overlay(kernels, image * classes + labels[image, slot], count * classes).view(count, classes, *cells)
-    return Targets(centres, _overlay(ellipses, image, count)[:, None], image, cell.long(), centre - cell, extent)
+    centres, foreground = centre.new_zeros(count * classes, *cells), centre.new_zeros(count, *cells)
+    for start in range(0, len(image), OBJECTS_AT_ONCE):
+        some = slice(start, start + OBJECTS_AT_ONCE)
+        distances = _distances(cell[some], extent[some], alpha, cells).clamp(max=100)  # further out lie slow denormals
+        ellipses = _distances(cell[some], extent[some], FOREGROUND_ALPHA, cells) <= 3**2
+        _overlay(centres, torch.exp(-distances / 2), image[some] * classes + labels[image[some], slot[some]])
+        _overlay(foreground, ellipses.to(foreground.dtype), image[some])
+    return Targets(centres.view(count, classes, *cells), foreground[:, None], image, cell.long(), centre - cell, extent)
 
 
 def boxes_at(maps: Tensor, image: Tensor, cell: Tensor) -> Tensor:

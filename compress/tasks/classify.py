@@ -28,7 +28,9 @@ def _main_and_auxiliary(outputs: Any) -> tuple[Tensor, list[Tensor]]:
     """In training, networks such as Inception return their logits first, and then those of earlier layers."""
     if isinstance(outputs, Tensor):
         return outputs, []
-    main, *others = outputs.values() if isinstance(outputs, Mapping) else outputs
+    if isinstance(outputs, Mapping):
+        outputs = [outputs[key] for key in sorted(outputs, key=lambda key: key not in ("logits", "out"))]
+    main, *others = outputs
     flat = [item for other in others for item in (other if isinstance(other, list | tuple) else [other])]
     # Anything of another shape is features, or a head for the classes that the model had before.
     return main, [item for item in flat if isinstance(item, Tensor) and item.shape == main.shape]

@@ -193,7 +193,8 @@ def first_test_image(train, test):
 
 def test_npz_pixels_are_scaled_alike_in_every_split_and_keep_their_depth():
     ramp = np.tile(np.repeat(np.linspace(0, 1, 8), 2), (2, 16, 1))
-    assert first_test_image(255 * ramp, ramp).max() == 1
+    assert first_test_image(300 * ramp, 150 * ramp).max() == 255
+    assert first_test_image(255 * ramp, 150 * ramp).max() == 150
     for low, high in ((20, 23), (-40, 10), (7000, 9000), (0, 1)):
         frames = low + (high - low) * ramp
         frames[0, 5, 0] = np.nan

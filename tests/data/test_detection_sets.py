@@ -189,6 +189,14 @@ def test_an_object_without_a_box_is_background_unless_it_is_placed_otherwise():
         open_dataset("voc/")
 
 
+def test_masks_and_centre_points_are_not_taken_for_images_and_boxes():
+    picture(Path("set/frames/a.png")), picture(Path("set/masks/a.png"))
+    write(Path("set/annotations/bboxes/a.xml"), item())
+    write(Path("set/annotations/centroids/a.xml"), item(inside="<x>5</x>"))
+    (sample,) = (sample for part in open_dataset("set").splits.values() for sample in part)
+    assert (sample.key, sample.boxes[0].corners) == ("frames/a.png", (0, 0, 9, 9))
+
+
 def test_two_images_for_one_annotation_are_refused():
     voc(), picture(Path("voc/JPEGImages/a.png"))
     with pytest.raises(UserError, match="a.xml could belong to"):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from PIL import Image, ImageOps
 
@@ -115,23 +116,12 @@ def write_png(path, samples):
     path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(chunks))
 
 
-def write_tiff(path, samples, order="<", deflate=False, planar=False):
-    height, width, bands = samples.shape
-    strip = samples.astype(order + "u2").tobytes()
-    strip = zlib.compress(strip) if deflate else strip
-    tags = {256: width, 257: height, 258: 16, 259: 8 if deflate else 1, 262: 2, 273: 200, 277: bands, 278: height}
-    tags |= {279: len(strip), 284: 1 + planar}
-    entries = b"".join(struct.pack(order + "HHIHH", tag, 3, 1, value, 0) for tag, value in tags.items())
-    header = (b"II" if order == "<" else b"MM") + struct.pack(order + "HIH", 42, 8, len(tags))
-    path.write_bytes((header + entries).ljust(200, b"\0") + strip)
-
-
 DEEP_WRITERS = {
     "rgb.png": write_png,
     "rgba.png": lambda path, rgb: write_png(path, np.dstack([rgb, np.full(rgb.shape[:2], 65535)])),
-    "little.tif": write_tiff,
-    "big.tif": lambda path, rgb: write_tiff(path, rgb, ">"),
-    "deflated.tif": lambda path, rgb: write_tiff(path, rgb, ">", deflate=True),
+    "little.tif": lambda path, rgb: tifffile.imwrite(path, rgb, rowsperstrip=5),
+    "big.tif": lambda path, rgb: tifffile.imwrite(path, rgb, byteorder=">", tile=(16, 16)),
+    "deflated.tif": lambda path, rgb: tifffile.imwrite(path, rgb, byteorder=">", compression="zlib", predictor=True),
     "a.ppm": lambda path, rgb: path.write_bytes(b"P6 40 32 65535\n" + rgb.astype(">u2").tobytes()),
 }
 
@@ -145,6 +135,25 @@ def test_sixteen_bit_colour_keeps_its_depth(name):
     np.testing.assert_allclose(read_pixels(Path(name), "min-max"), rgb >> 8, atol=name.endswith("ppm"))
 
 
+@pytest.mark.parametrize(
+    ("bands", "dtype", "photometric", "planarconfig"),
+    [
+        (1, np.float64, "minisblack", None),
+        (3, np.float32, "rgb", "contig"),
+        (3, np.uint16, "rgb", "separate"),
+        (4, np.uint16, "rgb", "contig"),
+        (4, np.uint16, "minisblack", "contig"),
+        (6, np.uint16, "minisblack", "separate"),
+    ],
+)
+def test_scientific_tiffs_read_as_their_arrays_do(bands, dtype, photometric, planarconfig):
+    samples = np.dstack([scene() + 50 * band for band in range(bands)]).astype(dtype)
+    stored = samples.transpose(2, 0, 1) if planarconfig == "separate" else samples.squeeze()
+    tifffile.imwrite("a.tif", stored, photometric=photometric, planarconfig=planarconfig)
+    assert displayed_size(Path("a.tif")) == (32, 40)
+    np.testing.assert_array_equal(read_pixels(Path("a.tif"), channels=bands), read_pixels(samples, channels=bands))
+
+
 def test_sixteen_bit_grey_with_alpha():
     grey = scene().astype(np.uint16)
     write_png(Path("a.png"), np.dstack([grey, np.full(grey.shape, 65535)]))
@@ -156,12 +165,14 @@ def test_what_cannot_be_read_whole_is_refused():
     for name in ("pages.tiff", "frames.gif", "preview.mpo"):
         pages[0].save(name, save_all=True, append_images=pages[1:])
     Image.fromarray(np.full((4, 4), np.nan, np.float32)).save("nan.tiff")
-    write_tiff(Path("planes.tif"), np.zeros((4, 4, 3)), planar=True)
+    tifffile.imwrite("doubles.tif", np.zeros((30, 8, 8)))
+    Path("cut.tif").write_bytes(Path("doubles.tif").read_bytes()[:30])
     for name, cause in {
         "pages.tiff": "pages",
         "frames.gif": "frames",
         "nan.tiff": "finite",
-        "planes.tif": "planes",
+        "doubles.tif": "pages",
+        "cut.tif": "Repair",
     }.items():
         with pytest.raises(UserError, match=f"{name}: .*{cause}"):
             read_image(Path(name))

@@ -41,7 +41,7 @@ def test_one_logit_is_two_classes(shape):
     [
         lambda main, early: GoogLeNetOutputs(main, None, early),
         lambda main, early: (main, torch.ones(3, 7), [early]),
-        lambda main, early: {"out": main, "aux": early},
+        lambda main, early: {"aux": early, "out": main},
     ],
 )
 def test_auxiliary_logits_add_their_own_loss(pack):
