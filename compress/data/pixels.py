@@ -15,7 +15,6 @@ from compress.card import Preprocess
 from compress.console import progress
 from compress.data.images import read_pixels
 from compress.data.resizing import canvas_size, input_corner, to_canvas
-from compress.data.resizing import letterbox_scale as letterbox_scale
 
 MEMORY_BYTES = 1 << 30  # larger sets are decoded into a temporary file, which the system pages in as needed
 GPU_SHARE = 0.25  # of a GPU's free memory, which a set may take
