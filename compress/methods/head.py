@@ -7,19 +7,9 @@ from compress.card import Select, card_of, update_card
 from compress.errors import UserError
 from compress.graph.trace import trace
 from compress.methods import edits
+from compress.models.classes import BOX_CHANNELS, classes_in
 from compress.models.probe import run_once
 from compress.outputs import leaves
-
-BOX_CHANNELS = {"classify": 0, "detect": 4}
-
-
-def classes_in(outputs: object, task: str) -> int | None:
-    """How many classes a model's outputs tell apart, if they are laid out as the task's. One logit tells two apart."""
-    boxes = BOX_CHANNELS.get(task)
-    tensors = leaves(outputs)
-    if boxes is None or len(tensors) != 1 or tensors[0].ndim != (4 if boxes else 2):
-        return None
-    return tensors[0].shape[1] - boxes if boxes else max(2, tensors[0].shape[1])
 
 
 def class_count(model: nn.Module, example: Tensor) -> int:

@@ -27,6 +27,7 @@ from compress.errors import UserError, check_choice, suggestion
 from compress.files import validate
 from compress.models import mobilenet, tcpd, zoos
 from compress.models.channels import Values, adapt_stem, infer_channels, normalised, stated_channels
+from compress.models.classes import check_class_names
 from compress.models.user_code import from_file, how_trained, runs_user_code
 from compress.models.weights import load_weights
 from compress.models.zoos import IMAGENET_CLASSES
@@ -126,6 +127,16 @@ def _from_user_code(source: Source, size: Size | None, gets_weights: bool) -> nn
     return model
 
 
+def _from_onnx(path: Path, size: Size | None, channels: int | None, gets_weights: bool) -> nn.Module:
+    from compress.models.onnx_file import open_onnx
+
+    if gets_weights:
+        raise UserError(f"{path} holds its own weights. Drop --weights.")
+    model = open_onnx(path, size, channels)
+    check_class_names(model, card_of(model), path)
+    return model
+
+
 def create(
     name: str | Path,
     classes: int | None = None,
@@ -149,7 +160,10 @@ def create(
     channels = stated_channels(channels, mean, std)
     form = form or _default_form(name, sides, pretrained)
     source = validate(Source, {"name": name, "classes": classes, "form": form, "as_pretrained": pretrained}, "MODEL")
-    if runs_user_code(name):
+    if is_onnx(name):
+        model = _from_onnx(Path(name), sides, channels, weights is not None)
+        channels = preprocess_of(model).channels
+    elif runs_user_code(name):
         model = _from_user_code(source, sides, weights is not None)
         channels = channels or infer_channels(model, preprocess_of(model).size)
     else:

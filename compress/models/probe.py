@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from compress.errors import UserError, first_line
+from compress.outputs import leaves
 
 
 def like_weights(model: nn.Module, images: Tensor) -> Tensor:
@@ -28,3 +29,19 @@ def run_once(model: nn.Module, images: Tensor) -> Any:
     finally:
         for module, training in modes.items():
             module.training = training
+
+
+def noise(*shape: int, seed: int = 0) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def agree(found: Any, wanted: Any, tolerance: float = 1e-3) -> bool:
+    """Whether outputs have the same shapes, and differ by at most that share of each one's largest value."""
+    if [each.shape for each in leaves(found)] != [each.shape for each in leaves(wanted)]:
+        return False
+    for first, second in zip(leaves(found), leaves(wanted), strict=True):
+        first, second = first.cpu().double(), second.cpu().double()
+        largest = float(second.nan_to_num(0, 0, 0).abs().max()) if second.numel() else 0
+        if not torch.allclose(first, second, rtol=0, atol=tolerance * largest + 1e-6, equal_nan=True):
+            return False
+    return True

@@ -1,8 +1,10 @@
 """Finding a model's weights in a checkpoint, and loading all of them or none."""
 
+import hashlib
 import re
 from pathlib import Path
 
+from safetensors.torch import save
 from torch import nn
 
 from compress.console import say
@@ -15,6 +17,16 @@ PREFERRED = ("state_dict_ema", "model_ema", "state_dict", "model")
 OPTIONAL = re.compile(r".*num_batches_tracked|(aux1|aux2|AuxLogits)\..*")
 # What AveragedModel, thop and a loss inside a Lightning module add to a state dict.
 IGNORED = re.compile(r"n_averaged|(.*\.)?total_(ops|params)|(criterion|loss|loss_fn|loss_func)\..*")
+
+
+def serialise(model: nn.Module) -> bytes:
+    """The content of a safetensors file."""
+    return save({key: value.detach().cpu().contiguous().clone() for key, value in model.state_dict().items()})
+
+
+def fingerprint(model: nn.Module) -> str:
+    """Equal for two models only if their weights are."""
+    return hashlib.sha256(serialise(model)).hexdigest()[:16]
 
 
 def _first_of(keys: list[str]) -> str:

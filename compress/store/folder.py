@@ -1,55 +1,107 @@
-"""A model folder: model.safetensors, and the model's card as model.json."""
+"""A model folder: model.safetensors, the model's card as model.json and, if no name rebuilds it, model.onnx."""
 
 import contextlib
-import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
-from safetensors.torch import save as serialise
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from compress.card import Card, card_of, example_for, set_card
+from compress.console import say
 from compress.errors import UserError, first_line
-from compress.files import check_free, staged
+from compress.files import check_free, staged, validate
 from compress.graph.copying import copy_model
 from compress.methods import edits
-from compress.methods.head import classes_in
-from compress.models import is_rebuildable, rebuild, runs_user_code
-from compress.models.probe import run_once
+from compress.models import is_onnx, is_rebuildable, rebuild, runs_user_code
+from compress.models.channels import Values
+from compress.models.classes import LARGEST_PROBE, check_class_names
+from compress.models.probe import agree, run_once
 from compress.models.user_code import from_file
-from compress.models.weights import load_weights
+from compress.models.weights import fingerprint, load_weights, serialise
 from compress.store import versioned
+from compress.store.own_input import input_of
+
+__all__ = ["CARD", "FILES", "KIND", "WEIGHTS", "fingerprint", "load", "save", "write"]
 
 KIND = "compress-model"
-CARD, WEIGHTS = "model.json", "model.safetensors"
+FILES = CARD, WEIGHTS, GRAPH = "model.json", "model.safetensors", "model.onnx"
 # While a folder loads, it may make this many parameters, and this many more for each byte of its weights.
 SPARE_PARAMETERS, PARAMETERS_PER_BYTE = 200_000_000, 5
-LARGEST_PROBE = 1 << 22  # values in an input; on larger ones, a model is tried without its activations
 
 
-def _weights(model: nn.Module) -> bytes:
-    return serialise({key: value.detach().cpu().contiguous().clone() for key, value in model.state_dict().items()})
+def _needs_graph(card: Card) -> bool:
+    return card.preprocess is not None and (card.source is None or is_onnx(card.source.name))
 
 
-def fingerprint(model: nn.Module) -> str:
-    """Equal for two models only if their weights are."""
-    return hashlib.sha256(_weights(model)).hexdigest()[:16]
+def _plain_copy(model: nn.Module, card: Card) -> nn.Module:
+    twin = copy_model(model).cpu().float().eval()
+    set_card(twin, card)
+    return twin
 
 
-def write(model: nn.Module, folder: Path) -> None:
+def _try_graph(model: nn.Module, card: Card, path: Path) -> None:
+    from compress.store.graph_file import write_graph
+
+    try:
+        with torch.random.fork_rng(devices=[]):
+            write_graph(_plain_copy(model, card), path)
+    except OSError:
+        raise
+    except Exception as error:  # whatever the user's code or the exporter raises, the weights are worth saving
+        path.unlink(missing_ok=True)
+        say(f"{first_line(error)}. So its folder opens only with compress.load(path, base=module).")
+
+
+def _write(model: nn.Module, card: Card, folder: Path, graph: bool) -> None:
     folder.mkdir(exist_ok=True)
-    (folder / WEIGHTS).write_bytes(_weights(model))
-    versioned.write(folder / CARD, KIND, card_of(model))
+    (folder / WEIGHTS).write_bytes(serialise(model))
+    versioned.write(folder / CARD, KIND, card)
+    if graph and _needs_graph(card):
+        _try_graph(model, card, folder / GRAPH)
 
 
-def save(model: nn.Module, path: str | Path) -> None:
-    """Write a model folder, whole or not at all. A path that already holds something is refused."""
+def write(model: nn.Module, folder: Path, *, graph: bool = True) -> None:
+    _write(model, card_of(model), folder, graph)
+
+
+def _reopens_alike(model: nn.Module, card: Card, folder: Path) -> bool:
+    """False for a network from a zoo that its user has changed by hand, which its name no longer rebuilds."""
+    assert card.preprocess
+    if card.preprocess.channels * math.prod(card.preprocess.size) > LARGEST_PROBE:
+        return True
+    try:
+        reopened = load(folder)
+        example = example_for(reopened)
+        return agree(run_once(reopened, example), run_once(_plain_copy(model, card), example))
+    except UserError:
+        return False
+
+
+def save(
+    model: nn.Module,
+    path: str | Path,
+    *,
+    class_names: Sequence[str] | None = None,
+    mean: Values | None = None,
+    std: Values | None = None,
+    example: Tensor | None = None,
+) -> None:
+    """Write a model folder, whole or not at all. A path that already holds something is refused.
+
+    The folder records the other arguments, and `model` is left as it is. `example` gives the input's size and channels.
+    """
     check_free(Path(path))
+    changes = {"preprocess": input_of(model, example, mean, std)}
+    names = {} if class_names is None else {"class_names": class_names}
+    card = validate(Card, dict(card_of(model)) | changes | names, "The model to save")
+    check_class_names(model, card, "The model to save")
     with staged(Path(path)) as scratch:
-        write(model, scratch)
+        _write(model, card, scratch, graph=True)
+        if is_rebuildable(card) and not _reopens_alike(model, card, scratch):
+            _write(model, card.model_copy(update={"source": None}), scratch, graph=True)
 
 
 @contextlib.contextmanager
@@ -92,18 +144,23 @@ def _replay(model: nn.Module, card: Card, path: Path) -> None:
         ) from error
 
 
-def _check_class_names(model: nn.Module, origin: Path | str) -> None:
-    card = card_of(model)
-    if not (card.class_names and card.preprocess):
-        return
-    shape = (1, card.preprocess.channels, *card.preprocess.size)
-    if math.prod(shape) > LARGEST_PROBE:
-        outputs = run_once(copy_model(model).to("meta"), torch.empty(shape, device="meta"))
-    else:
-        outputs = run_once(model, example_for(model))
-    count = classes_in(outputs, card.task)
-    if count not in (None, len(card.class_names)):
-        raise UserError(f"{origin}: class_names has {len(card.class_names)} names, and the model has {count} classes.")
+def _from_graph(card: Card, path: Path) -> nn.Module:
+    """The graph is that of the edited network, so no edits are left to replay."""
+    from compress.store.graph_file import read_graph
+
+    model = read_graph(path / GRAPH, card)
+    set_card(model, card.model_copy(update={"edits": ()}))
+    return model
+
+
+def _from_weights(card: Card, path: Path, base: nn.Module | None, trust_code: bool) -> nn.Module:
+    if base is not None:  # the folder's own source was not vouched for, and must not be there for a later step to run
+        card = card.model_copy(update={"source": card_of(base).source})
+    model = _unedited(card, path, trust_code) if base is None else copy_model(base)
+    _replay(model, card, path)
+    load_weights(model, path / WEIGHTS)
+    set_card(model, card)
+    return model
 
 
 def load(path: str | Path, base: nn.Module | None = None, *, trust_code: bool = False) -> nn.Module:
@@ -113,12 +170,8 @@ def load(path: str | Path, base: nn.Module | None = None, *, trust_code: bool = 
         if not (path / name).is_file():
             raise UserError(f"{path} is not a model folder: it has no {name}. Check the path.")
     card = versioned.read(path / CARD, KIND, Card)
-    if base is not None:  # the folder's own source was not vouched for, and must not be there for a later step to run
-        card = card.model_copy(update={"source": card_of(base).source})
+    by_graph = base is None and _needs_graph(card) and (path / GRAPH).is_file()
     with torch.random.fork_rng(devices=[]):
-        model = _unedited(card, path, trust_code) if base is None else copy_model(base)
-        _replay(model, card, path)
-    load_weights(model, path / WEIGHTS)
-    set_card(model, card)
-    _check_class_names(model, path / CARD)
+        model = _from_graph(card, path) if by_graph else _from_weights(card, path, base, trust_code)
+    check_class_names(model, card, path / CARD)
     return model.eval()

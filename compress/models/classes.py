@@ -1,0 +1,45 @@
+"""How many classes a model's outputs tell apart."""
+
+import contextlib
+import copy
+import math
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from compress.card import Card
+from compress.errors import UserError
+from compress.models.probe import run_once
+from compress.outputs import leaves
+
+BOX_CHANNELS = {"classify": 0, "detect": 4}
+LARGEST_PROBE = 1 << 22  # values in an input; on larger ones, a model is tried without its activations
+
+
+def classes_in(outputs: object, task: str) -> int | None:
+    """None unless the outputs are laid out as the task's. One logit tells two classes apart."""
+    boxes = BOX_CHANNELS.get(task)
+    tensors = leaves(outputs)
+    if boxes is None or len(tensors) != 1 or tensors[0].ndim != (4 if boxes else 2):
+        return None
+    return tensors[0].shape[1] - boxes if boxes else max(2, tensors[0].shape[1])
+
+
+def _outputs(model: nn.Module, shape: tuple[int, ...]) -> object:
+    if math.prod(shape) > LARGEST_PROBE:
+        with contextlib.suppress(Exception):  # a model that reads values has to run for real
+            return run_once(copy.deepcopy(model).to("meta"), torch.empty(shape, device="meta"))
+    return run_once(model, torch.zeros(shape))
+
+
+def check_class_names(model: nn.Module, card: Card, origin: Path | str) -> None:
+    if not (card.class_names and card.preprocess):
+        return
+    try:
+        outputs = _outputs(model, (1, card.preprocess.channels, *card.preprocess.size))
+    except UserError:  # a model that does not run at its size is refused by whatever has to run it
+        return
+    count = classes_in(outputs, card.task)
+    if count not in (None, len(card.class_names)):
+        raise UserError(f"{origin}: class_names has {len(card.class_names)} names, and the model has {count} classes.")
