@@ -45,5 +45,6 @@ def evaluate(
     found, name = task.score(task.predict(compiled)), corpus.dataset.name
     facts = totals(opened) | found | {"data": name, "split": split, "images": len(task)}
     facts |= {"runtime": compiled.runtime, "precision": compiled.precision}
+    facts["agreement"] = compiled.agreement._asdict() if compiled.agreement else None
     title = f"On {len(task):,} {split} images of {name}, with {compiled.runtime} in {compiled.precision}"
     emit(json, facts, headline(facts), scores(found, title))

@@ -31,5 +31,8 @@ def export(
     opened = network.open(model, corpus)
     out = o.free_path(out, folder_name(card_of(opened).title) + (".onnx" if format == "onnx" else f"-{format}"))
     images = [corpus.quantisation_images(opened)] if corpus and "int8" in bench.precisions else None
-    write(opened, out, format=format, precision=precision, calibration=images, target=target, threads=threads)
-    emit(json, totals(opened) | {"format": format, "precision": precision, "out": out}, f"Saved to {out}")
+    agreement = write(
+        opened, out, format=format, precision=precision, calibration=images, target=target, threads=threads
+    )
+    facts = {"format": format, "precision": precision, "agreement": agreement._asdict() if agreement else None}
+    emit(json, totals(opened) | facts | {"out": out}, f"Saved to {out}")

@@ -20,7 +20,7 @@ from compress.engines import Artefact
 from compress.errors import UserError, first_line, ran_out_of_memory
 from compress.measure.corpus import Corpus
 from compress.measure.entries import score_of
-from compress.runtimes.base import Compiled, Job, Unsupported
+from compress.runtimes.base import Job, Unsupported
 from compress.store.results import Entry, Machine, Protocol, Result, Timing
 from compress.tasks.centres import decode
 from compress.timing import machine, session
@@ -40,7 +40,7 @@ class Bench(Record):
 
     def pairs(self) -> Iterator[tuple[str, str]]:
         """Each runtime with each precision."""
-        chosen = self.runtimes or (runtimes.default_runtime(), "onnxruntime", "openvino")
+        chosen = self.runtimes or runtimes.default_peers()
         return product(dict.fromkeys(chosen), dict.fromkeys(self.precisions))
 
     def pairs_and_references(self) -> list[tuple[str, str]]:
@@ -58,7 +58,8 @@ class Bench(Record):
     def job(self, model: nn.Module, folder: Path, corpus: Corpus | None) -> Job:
         images = corpus.quantisation_images(model) if corpus and "int8" in self.precisions else None
         target = "x86-64-avx2" if self.avx2 else "host"
-        return Job(model, example_for(model, self.batch), folder, self.threads, images, target)
+        trained = card_of(model).trained != "none"
+        return Job(model, example_for(model, self.batch), folder, self.threads, images, target, keep_answers=trained)
 
     def here(self) -> Machine:
         return Machine(**machine.describe(self.label), held_to="AVX2" if self.avx2 else None)
@@ -87,9 +88,11 @@ def _examine(
 ) -> dict[str, Any]:
     """What can be known of an artefact besides its latency."""
     facts: dict[str, Any] = {"file_bytes": file_bytes(artefact)}
+    if artefact.agreement:
+        facts["agreement"] = artefact.agreement._asdict()
     runs_as_timed = runtime == "native" or not bench.avx2  # only the timing processes hold a library to AVX2
     if corpus and card_of(job.model).trained == "all" and runs_as_timed:
-        compiled = Compiled(runtime, artefact.shape, artefact.load())
+        compiled = job.compiled(runtime, artefact)
         task, validation = corpus.task(job.model), corpus.validation(job.model)
         held_out = score_of(compiled, task)
         facts |= {"score": held_out.value, "jackknife": held_out.jackknife}

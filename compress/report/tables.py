@@ -180,6 +180,7 @@ def latency(readings: dict[str, Reading]) -> Table:
     for machine, reading in readings.items():
         for (model, runtime, precision), timed in reading.timed.items():
             timing, spread, gain = timed.timing, statistics.spread(timed.timing.samples_ms), reading.method_gain(timed)
+            agreement = timing.agreement
             used = f" (ran as {timing.precision_used})" if timing.precision_used not in (None, precision) else ""
             records.append(
                 {
@@ -195,6 +196,9 @@ def latency(readings: dict[str, Reading]) -> Table:
                     "method gain": ratio(gain),
                     "memory (MB)": number(timing.peak_bytes, 1, MEGA),
                     "file (MB)": number(timing.file_bytes, 1, MEGA),
+                    "labels kept (%)": number(agreement.top1 if agreement else None, 0),
+                    "SQNR (dB)": number(agreement.sqnr_db if agreement else None, 1),
+                    "float layers": number(len(agreement.float_layers) if agreement else None, 0),
                 }
             )
     return Table.of("latency", "Latency in detail", records, keys=3 + (len(readings) > 1), tied=["score"])

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -25,6 +26,7 @@ from compress.methods import operate
 from compress.methods.base import Options, Surgery
 from compress.methods.plan import Step
 from compress.methods.refit import refit
+from compress.runtimes.base import Job
 from compress.search.segment import Segment
 from compress.store.folder import fingerprint
 from compress.study.code import code_fingerprint
@@ -110,11 +112,11 @@ class Candidates:
 
         def milliseconds(segments: list[Segment]) -> list[float]:
             example = segments[0].example
-            engines = [
-                runtimes.compile(each, example, runtime, precision, bench.threads, [example]).engine
-                for each in segments
-            ]
-            return list(map(median, interleave([partial(engine.run, example.numpy()) for engine in engines], 0.5)))
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+                jobs = [Job(each, example, Path(folder), bench.threads, example) for each in segments]
+                engines = [runtimes.draft(job, runtime, precision).load() for job in jobs]
+                calls = [partial(engine.run, example.numpy()) for engine in engines]
+                return list(map(median, interleave(calls, 0.5)))
 
         return self._savings("Timing candidates", (runtime, precision, bench.threads), milliseconds)
 

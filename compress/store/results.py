@@ -114,6 +114,15 @@ class Layer(Record):
     ms: FiniteFloat
 
 
+class Agreement(Record):
+    """Of an int8 artefact with its fp32 model, on training images that were held apart from the calibration."""
+
+    images: Count
+    top1: Percentage | None = None  # that keep their label
+    sqnr_db: FiniteFloat
+    float_layers: tuple[str, ...] = ()
+
+
 class Timing(Record):
     model: str
     runtime: Word
@@ -127,6 +136,7 @@ class Timing(Record):
     score: Percentage | None = None  # of the very artefact that was timed, on the held-out split
     jackknife: list[float] = []  # of that score
     val: Score | None = None
+    agreement: Agreement | None = None
     decode_ms: FiniteFloat | None = None
     layers: list[Layer] = []
     skipped: str | None = None  # why there are no samples

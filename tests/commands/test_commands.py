@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+import compress
+from compress.card import card_of
 from compress.data import synthetic
 from tests.helpers import ROOT, TINY, colours, needs_native, picture, write
 
@@ -25,6 +27,13 @@ def test_swap_prints_before_and_after_in_80_columns_and_never_reuses_a_folder(cl
     assert found["macs"] < found["before"]["macs"] and len(list(Path("runs").glob("*/model.json"))) == 2
 
 
+def test_a_models_own_input_is_recorded_in_its_folder(cli):
+    own = "--model", "mobilenet-v1", "--size", 16, "--channels", 1, "--mean", 0.5, "--std", 0.25
+    cli("swap", "--method", "ghost", *own, *QUICK, "--out", "grey")
+    preprocess = card_of(compress.load("grey")).preprocess
+    assert (preprocess.mean, preprocess.std) == ((0.5,), (0.25,))
+
+
 def test_a_dry_run_writes_nothing(cli):
     found = cli("swap", "--method", "l1", "--macs", 0.7, *OWN, "--dry-run")
     assert "channels" in found["changes"]["3"] and not list(Path().iterdir())
@@ -35,9 +44,12 @@ def test_train_swap_eval_and_predict(cli):
     assert "--trust-code" in cli.error("eval", "big", "--data", colours())
     common = "--data", colours(), "--trust-code"
     small = cli("swap", "--method", "ghost-pe", "--model", "big", *common, "--epochs", 1, *QUICK, "--out", "small")
+    assert f"against baseline's {trained['top1']:.1f}, a change of" in small["answer"]
     assert small["before"]["top1"] == trained["top1"] > 90
     scored = cli("eval", "small", *common, "--runtime", "onnxruntime", "--precision", "int8", "--split", "val")
     assert (scored["images"], scored["precision"]) == (13, "int8") and scored["top1"] > 90
+    exported = cli("export", "small", *common, "--precision", "int8")
+    assert min(scored["agreement"]["top1"], exported["agreement"]["top1"]) > 90
     (guess,) = cli("predict", "small", picture(Path("green.png"), (50, 200, 50)), "--trust-code")["predictions"]
     assert guess["label"] == "1"
 

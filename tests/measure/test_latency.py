@@ -48,6 +48,7 @@ def test_a_detector_keeps_its_score_in_int8(cli, monkeypatch):
     (model,) = cli("bench", "tcpd-folder", *data, "--runtime", "onnxruntime", "--precision", "int8", *QUICK)["models"]
     timing = by_runtime(model)["onnxruntime", "int8"]
     assert trained["map50"] > 20 and timing["precision_used"] == "int8"
+    assert timing["agreement"]["sqnr_db"] > 15 and timing["val_score"] > 20
     assert timing["score"] == pytest.approx(trained["map50"], abs=5)
 
 
