@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import compress
 from benchmarks import common
-from compress.card import Select, example_for, update_card
+from compress.card import example_for, update_card
 from compress.measure.corpus import Corpus
 from compress.measure.entries import entry_for, protocol_for, run_for
 from compress.measure.latency import Bench, result_of, time_models
@@ -63,7 +63,8 @@ def stock_pruning(share: float, model: nn.Module) -> nn.Module:
                 else None
             )
             edits.apply(
-                twin, Select(layer=name, inputs=inputs or range(len(layer.weight)), outputs=range(len(layer.weight)))
+                twin,
+                edits.Select(layer=name, inputs=inputs or range(len(layer.weight)), outputs=range(len(layer.weight))),
             )
     twin.load_state_dict(pruned.state_dict())
     update_card(twin, methods=("torch-pruning",))

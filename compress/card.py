@@ -1,17 +1,27 @@
 """What the product knows about a model besides its weights. A model folder stores it as model.json."""
 
 import re
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    SerializeAsAny,
+    field_validator,
+    model_validator,
+)
 
-from compress.errors import UserError
+from compress.errors import UserError, check_choice
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
 
 Size = tuple[int, int]  # height, width
 TaskName = Literal["classify", "detect"]
@@ -69,26 +79,27 @@ class Source(Record):
     as_pretrained: bool = False  # built with the arguments that the zoo's weights need, such as transform_input
 
 
-class Replace(Record):
-    """A block takes the place of the convolution `layer`, and absorbs its BatchNorm and activation."""
+class Edit(Record):
+    """A change to a model, which can be replayed. Each kind is a subclass in methods/edits, named by its `edit`."""
 
-    edit: Literal["replace"] = "replace"
+    kinds: ClassVar[dict[str, type["Edit"]]] = {}
+
+    edit: str
     layer: str
-    absorbed: tuple[str, ...]
-    block: str
-    arguments: dict[str, Any]
 
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        cls.kinds[cls.model_fields["edit"].default] = cls
 
-class Select(Record):
-    """`layer` keeps these of its input and output channels, in this order. None keeps all."""
+    @classmethod
+    def of_its_kind(cls, content: Any) -> Any:
+        if not isinstance(content, dict):
+            return content
+        return cls.kinds[check_choice("edit", str(content.get("edit")), cls.kinds)].model_validate(content)
 
-    edit: Literal["select"] = "select"
-    layer: str
-    inputs: tuple[NonNegativeInt, ...] | None = None
-    outputs: tuple[NonNegativeInt, ...] | None = None
-
-
-Edit = Annotated[Replace | Select, Field(discriminator="edit")]
+    @abstractmethod
+    def apply(self, model: "nn.Module") -> None:
+        """Change `model` in place."""
 
 
 def _card_from_version_1(card: dict[str, Any]) -> dict[str, Any]:
@@ -113,7 +124,7 @@ class Card(Record):
     preprocess: Preprocess | None = None
     trained: Trained = "none"
     methods: tuple[Annotated[str, Field(pattern=r"^[\w-]{1,64}$")], ...] = ()
-    edits: tuple[Edit, ...] = ()
+    edits: tuple[Annotated[SerializeAsAny[Edit], BeforeValidator(Edit.of_its_kind)], ...] = ()
 
     @field_validator("class_names")
     @classmethod

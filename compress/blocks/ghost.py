@@ -4,10 +4,11 @@ Xu, Ding, Lv, Li and Sun, "Optimized pointwise convolution operation by Ghost bl
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
+from pydantic import NonNegativeInt
 from torch import Tensor, nn
 
 from compress.blocks.layers import Block, ChannelMap, ConvUnit
@@ -15,6 +16,10 @@ from compress.blocks.layers import Block, ChannelMap, ConvUnit
 
 class Ghost(Block):
     """Half of the channels come from a 1×1 convolution, and the rest from a depthwise one over those."""
+
+    class Arguments(Block.Arguments):
+        kernel: Literal[1, 3, 5] = 1
+        index: list[NonNegativeInt] | None = None
 
     def __init__(
         self,
@@ -31,6 +36,8 @@ class Ghost(Block):
         self.main = ConvUnit(inputs, half, stride=stride, act=act, eps=eps)
         self.cheap = ConvUnit(half, half, kernel, groups=half, act=act, eps=eps)
         order = list(index or range(outputs))
+        if sorted(order) != list(range(outputs)):
+            raise ValueError(f"a block's index must hold each of its {outputs} channels once")
         self.order = nn.Identity() if order == list(range(2 * half)) else ChannelMap(order)
         self.gate: nn.Conv2d | None = None
         self.offset, self.bounded = 0.0, False
@@ -69,6 +76,11 @@ class GhostPE(Ghost):
     The paper's gate makes the block quadratic in its input. Without BatchNorm to keep that small, a chain of blocks
     overflows, so a `bounded` gate takes the tanh of the mean.
     """
+
+    class Arguments(Ghost.Arguments):
+        offset: float = 0.0
+        gated: bool = True
+        bounded: bool = False
 
     def __init__(
         self, inputs: int, outputs: int, offset: float = 0.0, gated: bool = True, bounded: bool = False, **options: Any

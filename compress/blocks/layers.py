@@ -3,7 +3,10 @@
 from collections.abc import Callable, Sequence
 
 import torch
+from pydantic import BaseModel, Field, PositiveInt, field_validator
 from torch import Tensor, nn
+
+from compress.errors import check_choice
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": nn.ReLU,
@@ -19,6 +22,20 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 
 class Block(nn.Module):
     """Stands in for a whole pointwise unit. Its own 1×1 convolutions are never swapped again."""
+
+    class Arguments(BaseModel, extra="forbid", allow_inf_nan=False):
+        """What a model folder may pass to the constructor. A block adds its own to those of the unit."""
+
+        inputs: PositiveInt
+        outputs: PositiveInt
+        stride: tuple[PositiveInt, PositiveInt] = (1, 1)
+        act: str | None = None
+        eps: float | None = Field(default=1e-5, gt=0)  # of the BatchNorm; None if the unit has none
+
+        @field_validator("act")
+        @classmethod
+        def _known(cls, act: str | None) -> str | None:
+            return act and check_choice("activation", act, ACTIVATIONS)
 
     def undecayed(self) -> list[Tensor]:
         """The convolution weights that weight decay must leave alone."""
@@ -55,10 +72,32 @@ class ChannelMap(nn.Module):
 
     def __init__(self, index: Sequence[int]) -> None:
         super().__init__()
+        self.sources = list(index)  # as plain numbers too, which can be edited on any device
         self.register_buffer("index", torch.tensor(index), persistent=False)  # the model's card records it
+
+    def select(self, inputs: Sequence[int] | None, outputs: Sequence[int] | None) -> None:
+        """Keep these outputs, of a map that keeps these of its channels."""
+        if outputs is not None:
+            self.sources = [self.sources[output] for output in outputs]
+        if inputs is not None:
+            places = {old: new for new, old in enumerate(inputs)}
+            self.sources = [places[source] for source in self.sources]
+        self.index = self.index.new_tensor(self.sources)
 
     def forward(self, x: Tensor) -> Tensor:
         return x.index_select(1, self.index)
+
+
+class ChannelsLast(nn.Module):
+    """Runs a block on N×H×W×C maps, where a linear layer was the pointwise convolution."""
+
+    def __init__(self, block: nn.Module) -> None:
+        super().__init__()
+        self.block = block
+
+    def forward(self, x: Tensor) -> Tensor:
+        # A linear layer's output is contiguous, and the code after it may rely on that.
+        return self.block(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).contiguous()
 
 
 def shuffle(x: Tensor, groups: int) -> Tensor:

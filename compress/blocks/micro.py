@@ -5,6 +5,7 @@ Li et al., "MicroNet: Improving Image Recognition with Extremely Low FLOPs", ICC
 
 from collections.abc import Sequence
 
+from pydantic import PositiveInt
 from torch import Tensor
 
 from compress.blocks.layers import Block, ConvUnit, shuffle
@@ -12,6 +13,10 @@ from compress.blocks.layers import Block, ConvUnit, shuffle
 
 class Micro(Block):
     """Two grouped 1×1 convolutions through a narrow hidden width, with a channel shuffle between them."""
+
+    class Arguments(Block.Arguments):
+        hidden: PositiveInt
+        groups: PositiveInt = 2
 
     def __init__(
         self,

@@ -1,6 +1,7 @@
-"""Parameters and multiply-accumulates (MACs), counted by PyTorch's own counter and cross-checked by thop."""
+"""Parameters and multiply-accumulates (MACs), counted by PyTorch's own counter and cross-checked by fvcore and thop."""
 
 import contextlib
+import math
 import warnings
 from collections import Counter
 from collections.abc import Callable
@@ -16,6 +17,8 @@ from compress.graph.copying import copy_model, tensors_in
 from compress.graph.trace import check_runs, evaluating
 
 Counted = TypeVar("Counted")
+FVCORE_PIXELS = 2**20  # its tracer has to run the model for real, and keeps the activations
+FVCORE_PRODUCTS = ("conv", "linear", "addmm", "matmul", "mm", "bmm", "einsum")
 RELUS = ("relu", "hardtanh")  # ReLU6 is a hardtanh
 # Besides views and elementwise operators, those whose names hold one of these words multiply no weights.
 WITHOUT_MACS = (
@@ -112,3 +115,28 @@ def _thop_macs(model: nn.Module, example: Tensor) -> int:
 def thop_macs(model: nn.Module, example: Tensor) -> int:
     """thop's count of the same layers. It sees only Conv2d and Linear modules, and not their subclasses."""
     return _without_activations(_thop_macs, model, example)
+
+
+class _TensorOutputs(nn.Module):
+    """fvcore fails on a None or a number among a model's outputs."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        return tensors_in(self.model(x))
+
+
+@torch.no_grad()
+def fvcore_macs(model: nn.Module, example: Tensor) -> int | None:
+    """fvcore's count of the same layers, or None for an input of more than `FVCORE_PIXELS`."""
+    if len(example) * math.prod(example.shape[2:]) > FVCORE_PIXELS:
+        return None
+    with warnings.catch_warnings(action="ignore"):  # fvcore scripts a loss on import, which PyTorch has deprecated
+        from fvcore.nn import FlopCountAnalysis
+
+        analysis = FlopCountAnalysis(_TensorOutputs(copy_model(model)).eval(), example.clone())
+        analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False).tracer_warnings("none")
+        totals = analysis.by_operator()
+    return sum(int(totals[name]) for name in FVCORE_PRODUCTS) // len(example)

@@ -1,66 +1,74 @@
 """The ways to make a model cheaper."""
 
-import copy
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 import torch
+from pydantic import create_model
 from torch import Tensor, nn
 
-from compress.card import Preprocess, card_of, update_card
+from compress.card import card_of, default_preprocess, update_card
 from compress.errors import UserError, check_choice
 from compress.files import validate
-from compress.graph.trace import trace
-from compress.graph.units import Unit
+from compress.graph.copying import copy_model
+from compress.graph.counts import count
 from compress.methods import edits, ghost, l1, micro, width
-from compress.methods.base import Options, Surgery
+from compress.methods.editor import Editor
+from compress.methods.edits.materialise import has_computed_weights
+from compress.methods.method import CommonOptions, Method
 from compress.methods.refit import refit
-from compress.models import create, runs_user_code
-
-
-@dataclass(frozen=True)
-class Method:
-    run: Callable[[Surgery], None]
-    budgeted: bool = False  # takes --macs
-    inherits: bool = True
-
-
-def _blocks(swap_units: Callable[[Surgery, list[Unit]], None], meant_for: str) -> Method:
-    return Method(lambda surgery: swap_units(surgery, surgery.choose(meant_for)))
-
+from compress.models import is_rebuildable, rebuild
 
 METHODS = {
-    "ghost": _blocks(partial(ghost.swap, "ghost"), "expand"),
-    "ghost-pe": _blocks(partial(ghost.swap, "ghost-pe"), "expand"),
-    "ghost-pc": _blocks(partial(ghost.swap, "ghost-pc"), "project"),
-    "micro": _blocks(micro.swap, "expand"),
-    "l1": Method(l1.swap, budgeted=True),
-    "width": Method(width.swap, budgeted=True, inherits=False),
+    "ghost": ghost.GHOST,
+    "ghost-pe": ghost.GHOST_PE,
+    "ghost-pc": ghost.GHOST_PC,
+    "micro": micro.MICRO,
+    "l1": l1.L1,
+    "width": width.WIDTH,
 }
 
+if TYPE_CHECKING:
 
-def check_options(method: str, options: Options) -> Method:
-    chosen = METHODS[check_choice("method", method, METHODS)]
-    if options.macs is not None and not chosen.budgeted:
-        raise UserError(f"--macs applies to l1 and width. For {method}, choose how much to swap with --layers.")
-    if options.keep is not None and (method != "l1" or options.macs is not None):
+    class Options(ghost.GatedOptions, micro.MicroOptions, l1.L1Options): ...
+
+else:
+    # The options of all methods together, for callers that pass one set to several, as `ghost-pe+l1` does.
+    Options = create_model(
+        "Options",
+        __base__=CommonOptions,
+        **{
+            name: (field.annotation, field)
+            for method in METHODS.values()
+            for name, field in method.options.model_fields.items()
+        },
+    )
+
+
+def check_options(name: str, options: CommonOptions) -> Method:
+    """A budget that the method would ignore is refused."""
+    method = METHODS[check_choice("method", name, METHODS)]
+    macs, keep = getattr(options, "macs", None), getattr(options, "keep", None)
+    if macs is not None and not method.budgeted:
+        raise UserError(f"--macs applies to l1 and width. For {name}, choose how much to swap with --layers.")
+    if keep is not None and ("keep" not in method.options.model_fields or macs is not None):
         raise UserError("keep applies to l1, in place of macs. Drop one of them.")
-    return chosen
+    return method
 
 
 def reinitialised(model: nn.Module) -> nn.Module:
     """A copy with new weights, drawn as its own family draws them where that is known."""
     card = card_of(model)
-    fresh = copy.deepcopy(model)
-    if card.source and card.preprocess and not runs_user_code(card.source.name):
-        rebuilt = create(card.source.name, card.source.classes, card.preprocess.size, form=card.source.form)
+    fresh = copy_model(model)
+    if has_computed_weights(fresh):
+        edits.apply(fresh, edits.Materialise())
+    if is_rebuildable(card):
+        rebuilt = rebuild(card)
         for edit in card.edits:
             edits.apply(rebuilt, edit)
         fresh.load_state_dict(rebuilt.state_dict())
     else:
-        for module in fresh.modules():
+        for module in reversed(list(fresh.modules())):  # a module after its parts, since it may give them another start
             getattr(module, "reset_parameters", lambda: None)()
     update_card(fresh, trained="none")
     return fresh
@@ -68,32 +76,44 @@ def reinitialised(model: nn.Module) -> nn.Module:
 
 def _ghost_share(model: nn.Module, example: Tensor) -> float:
     """The share of the MACs that ghost-pe keeps."""
-    surgery = Surgery(copy.deepcopy(model), example, Options(from_scratch=True))
-    if all(unit.obstacle for unit in surgery.units):
+    options = ghost.GatedOptions(from_scratch=True)
+    editor = Editor(copy_model(model), example, options)
+    if all(unit.obstacle for unit in editor.units):
         raise UserError("This model has no pointwise units for ghost-pe to set a budget by. Pass --macs, such as 0.5.")
-    METHODS["ghost-pe"].run(surgery)
-    after = trace(surgery.model, example, training_outputs=True)
-    return min(1.0, sum(op.macs for op in after.ops) / sum(op.macs for op in surgery.graph.ops))
+    ghost.GHOST_PE.run(editor, options)
+    return min(1.0, count(editor.model, example).macs / count(model, example).macs)
+
+
+def _own_options(method: Method, options: CommonOptions, model: nn.Module, example: Tensor) -> CommonOptions:
+    settings = options.model_dump(include=set(method.options.model_fields))
+    if method.budgeted and settings.get("macs") is None and settings.get("keep") is None:
+        settings["macs"] = _ghost_share(model, example)
+    return method.options(**settings)
 
 
 @torch.no_grad()
-def operate(model: nn.Module, method: str, example: Tensor, options: Options, images: Tensor | None = None) -> Surgery:
+def apply_method(
+    model: nn.Module, name: str, example: Tensor, options: CommonOptions, images: Tensor | None = None
+) -> Editor:
     """Swap a copy of `model`, and refit it on `images` if it inherits weights."""
-    chosen = check_options(method, options)
-    if chosen.budgeted and options.macs is None and options.keep is None:
-        options = options.model_copy(update={"macs": _ghost_share(model, example)})
-    inherits = chosen.inherits and not options.from_scratch
-    surgery = Surgery(copy.deepcopy(model) if inherits else reinitialised(model), example, options)
-    chosen.run(surgery)
-    card = card_of(surgery.model)
-    if card.edits == card_of(model).edits and not chosen.budgeted:
-        reasons = "; ".join(sorted(set(surgery.skipped.values())))
-        raise UserError(f"None of the chosen units can take {method} ({reasons}). See `compress inspect`.")
-    preprocess = card.preprocess or Preprocess(size=(example.shape[-2], example.shape[-1]))
-    update_card(surgery.model, methods=(*card.methods, method), preprocess=preprocess)
+    method = check_options(name, options)
+    options = _own_options(method, options, model, example)
+    inherits = method.inherits and not options.from_scratch
+    editor = Editor(copy_model(model) if inherits else reinitialised(model), example, options)
+    earlier_edits = card_of(editor.model).edits
+    method.run(editor, options)
+    card = card_of(editor.model)
+    if card.edits == earlier_edits and not method.budgeted:
+        reasons = "; ".join(sorted(set(editor.skipped.values())))
+        raise UserError(f"None of the chosen units can take {name} ({reasons}). See `compress inspect`.")
+    preprocess = card.preprocess or default_preprocess((example.shape[-2], example.shape[-1]), example.shape[1])
+    update_card(editor.model, methods=(*card.methods, name), preprocess=preprocess)
     if inherits and images is not None:
-        refit(surgery.model, model, surgery.lineage, images)
-    return surgery
+        refit(editor.model, model, editor.lineage, images)
+    return editor
+
+
+operate = apply_method
 
 
 def stack_batches(calibration: Iterable[Any] | None, example: Tensor) -> Tensor | None:
@@ -116,14 +136,14 @@ def swap(
     `options` are the fields of `Options`: layers, macs, from_scratch and the settings of the blocks.
     """
     images = stack_batches(calibration, example)
-    return operate(
-        model, method, example, validate(Options, options, "swap"), images if images is None else images.to(example)
-    ).model
+    if images is not None:
+        images = images.to(example)
+    return apply_method(model, method, example, validate(Options, options, "swap"), images).model
 
 
 @torch.no_grad()
 def narrow(model: nn.Module, example: Tensor, share: float) -> nn.Module:
     """A freshly initialised copy of `model` with about `share` of the width in every layer."""
-    surgery = Surgery(reinitialised(model), example, Options())
-    width.narrow(surgery, share)
-    return surgery.model
+    editor = Editor(reinitialised(model), example)
+    width.narrow(editor, share)
+    return editor.model

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from compress.card import Select, card_of, update_card
+from compress.card import card_of, update_card
 from compress.errors import UserError
 from compress.graph.trace import trace
 from compress.methods import edits
@@ -31,7 +31,7 @@ def replace_head(model: nn.Module, example: Tensor, classes: int, seed: int = 0)
     if not graph.editable(head) or head.channels != graph.outputs[0].channels or graph.follower(head, "norm"):
         raise UserError(f"This model's output layer cannot be replaced. Build it with {classes} classes.")
     kept = range(head.channels - BOX_CHANNELS[card.task], head.channels)
-    layer = edits.apply(model, Select(layer=head.layer, outputs=(*[0] * classes, *kept)))
+    layer = edits.apply(model, edits.Select(layer=head.layer, outputs=(*[0] * classes, *kept)))
     weight = layer.get_parameter("weight")
     weight[:classes].normal_(std=0.01, generator=torch.Generator(weight.device).manual_seed(seed))
     update_card(model, class_names=None, trained="none" if card.trained == "none" else "backbone")

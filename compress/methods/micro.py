@@ -1,11 +1,17 @@
 """Micro-factorization. Each pair of an input and an output group inherits the best low-rank fit of its weights."""
 
 import torch
+from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from compress.blocks import Micro
-from compress.graph.units import Unit
-from compress.methods.base import Surgery, pass_through
+from compress.methods.editor import Editor, pass_through
+from compress.methods.method import CommonOptions, Method, on_roles
+
+
+class MicroOptions(CommonOptions):
+    groups: PositiveInt = 2
+    reduction: float = Field(default=2.0, gt=0)  # the input width over the hidden width
 
 
 def _factorise(block: Micro, filters: Tensor) -> None:
@@ -22,21 +28,24 @@ def _factorise(block: Micro, filters: Tensor) -> None:
             expand.chunk(groups)[row][:, place[own] % width] = (left * values)[:, : len(own)]
 
 
-def swap(surgery: Surgery, units: list[Unit]) -> None:
-    groups = surgery.options.groups
-    for unit in units:
+def _swap(editor: Editor, options: MicroOptions) -> None:
+    groups = options.groups
+    for unit in editor.choose("expand"):
         inputs, outputs = unit.widths
-        hidden = groups * max(1, round(inputs / surgery.options.reduction / groups))
+        hidden = groups * max(1, round(inputs / options.reduction / groups))
         if inputs % groups or outputs % groups:
-            surgery.skipped[unit.name] = f"widths not divisible into {groups} groups"
+            editor.skipped[unit.name] = f"widths not divisible into {groups} groups"
             continue
         if hidden * (inputs + outputs) >= groups * inputs * outputs:
-            surgery.skipped[unit.name] = "a block would cost as much as the unit"
+            editor.skipped[unit.name] = "a block would cost as much as the unit"
             continue
-        filters = surgery.model.get_parameter(f"{unit.name}.weight").flatten(1)
-        block = surgery.replace(unit, "micro", hidden=hidden, groups=groups)
+        filters = editor.filters(unit)
+        block = editor.replace(unit, "micro", hidden=hidden, groups=groups)
         assert isinstance(block, Micro)
-        if not surgery.options.from_scratch:
+        if not options.from_scratch:
             _factorise(block, filters)
             pass_through(block.squeeze, filters.new_zeros(hidden), filters.new_ones(hidden))
-            surgery.hand_over(unit, "expand", torch.arange(outputs))
+            editor.inherit(unit, block.expand, torch.arange(outputs))
+
+
+MICRO = Method(_swap, MicroOptions, on_roles("expand"))

@@ -9,9 +9,9 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from compress.card import Record, card_of, update_card
-from compress.methods import operate
-from compress.methods.base import Options
-from compress.methods.refit import refit
+from compress.methods import METHODS, Options, apply_method
+from compress.methods.editor import Editor
+from compress.methods.refit import Lineage, refit
 
 KIND, FILE = "compress-plan", "plan.json"
 
@@ -33,19 +33,40 @@ class Plan(Record):
     steps: Annotated[list[Step], Field(min_length=1)]
 
 
+def candidates(editor: Editor) -> dict[str, list[Step]]:
+    """For each unit that can be swapped, the steps that the methods offer to the search."""
+    return {
+        unit.name: [
+            Step(layer=unit.name, method=name, **settings)
+            for name, method in METHODS.items()
+            for settings in method.candidates(editor, unit)
+        ]
+        for unit in editor.choose("all")
+    }
+
+
+def _chain(earlier: Lineage, later: Lineage) -> Lineage:
+    """Trace each layer's channels back through two rounds of edits."""
+    chained = Lineage()
+    for layer, (parent, channels) in later.items():
+        if parent in earlier:
+            origin, parent_channels = earlier[parent]
+            chained[layer] = origin, parent_channels[channels]
+    return chained
+
+
 @torch.no_grad()
 def apply_plan(model: nn.Module, plan: Plan, example: Tensor, images: Tensor | None = None) -> nn.Module:
     """A copy with every step made, pruning first, and then refitted once to `model`."""
     alike: dict[str, list[Step]] = defaultdict(list)
     for step in sorted(plan.steps, key=lambda step: step.keep is None):
         alike[step.title].append(step)
-    changed, lineage = model, dict[str, tuple[str, Tensor]]()
+    changed, lineage = model, Lineage()
     for steps in alike.values():
-        surgery = operate(changed, steps[0].method, example, steps[0].options(*(step.layer for step in steps)))
-        if changed is not model:  # trace each layer's channels back through the earlier surgeries
-            known = ((layer, lineage[name], own) for layer, (name, own) in surgery.lineage.items() if name in lineage)
-            surgery.lineage = {layer: (origin, channels[own]) for layer, (origin, channels), own in known}
-        changed, lineage = surgery.model, surgery.lineage
+        options = steps[0].options(*(step.layer for step in steps))
+        editor = apply_method(changed, steps[0].method, example, options)
+        lineage = editor.lineage if changed is model else _chain(lineage, editor.lineage)
+        changed = editor.model
     update_card(changed, methods=(*card_of(model).methods, "plan"))
     if images is not None:
         refit(changed, model, lineage, images)

@@ -1,106 +1,128 @@
-"""Removing coupled channels, in aligned steps, down to a budget of MACs."""
+"""Pruning a model whose code may have widths written into it, and meeting a budget by the count that is reported."""
 
-import contextlib
-import copy
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
+from pydantic import Field
+from torch import nn
 
+from compress.card import Edit
 from compress.errors import UserError
-from compress.graph.channels import Coupling, couple
-from compress.graph.trace import trace
-from compress.methods.base import Surgery
-
-OVERSHOOT = 0.985  # a step that would land further below the budget waits while a smaller one may still do
-
-
-def _widths(size: int) -> range:
-    """The sizes that a group can shrink to. Runtimes work in vectors of 8 or 16, and are slow on the remainder."""
-    step = 16 if size >= 128 else 8 if size > 8 else max(1, size // 2)
-    return range((size - 1) // step * step, 0, -step)
-
-
-def macs_with(coupling: Coupling, alive: np.ndarray, total: int) -> float:
-    """What is left of `total` MACs when only the `alive` bundles remain."""
-    for op in coupling.layers:
-        if op.macs:
-            inputs = 1 if op.depthwise else alive[coupling.bundles[op.inputs[0]]].mean()
-            total -= op.macs * (1 - inputs * alive[coupling.bundles[op]].mean())
-    return total
+from compress.graph.branches import trace_with_heads
+from compress.graph.channels import Coupling, couple, is_dense
+from compress.graph.copying import copy_model
+from compress.graph.counts import count
+from compress.graph.ops import Op
+from compress.graph.trace import Graph, TraceFailed
+from compress.methods.budget import Budget
+from compress.methods.editor import Editor
+from compress.methods.method import CommonOptions
+from compress.methods.removal import Removal
 
 
-def ranked(group: np.ndarray, worth: np.ndarray) -> np.ndarray:
-    return group[np.argsort(-worth[group], kind="stable")]
+class BudgetOptions(CommonOptions):
+    macs: float | None = Field(default=None, gt=0, le=1)  # the share of the MACs to keep
 
 
-def to_budget(surgery: Surgery, coupling: Coupling, groups: list[np.ndarray], worth: np.ndarray) -> np.ndarray:
-    """Which bundles stay. All groups shrink by about the same share, each losing its least worthy bundles."""
-    assert surgery.options.macs is not None
-    total = sum(op.macs for op in surgery.graph.ops)
-    steps = []
-    for group in groups:
-        order = ranked(group, worth)
-        # Dead channels go first, whatever share of their group they are.
-        steps += [(worth[order[size]] > 0, -size / len(group), order[size:]) for size in _widths(len(group))]
-    steps.sort(key=lambda step: step[:2])
-    alive, budget, macs = np.ones_like(coupling.frozen), surgery.options.macs * total, float(total)
-    for floor in (OVERSHOOT * budget, 0):
-        for *_, removed in steps:
-            if macs > budget:
-                trial = alive.copy()
-                trial[removed] = False
-                if (left := macs_with(coupling, trial, total)) >= floor:
-                    alive, macs = trial, left
-    return alive
-
-
-def to_width(coupling: Coupling, groups: list[np.ndarray], share: float) -> np.ndarray:
-    """Which bundles stay when each group keeps the aligned size nearest to `share` of itself."""
-    alive = np.ones_like(coupling.frozen)
-    for group in groups:
-        alive[group[min((len(group), *_widths(len(group))), key=lambda size: abs(size - share * len(group))) :]] = False
-    return alive
-
-
-def reaches_budget(surgery: Surgery, coupling: Coupling, alive: np.ndarray) -> bool:
-    total = sum(op.macs for op in surgery.graph.ops)
-    return macs_with(coupling, alive, total) <= (surgery.options.macs or 1) * total + 1
-
-
-def scoped_groups(surgery: Surgery, coupling: Coupling, layers: set[str] | None = None) -> list[np.ndarray]:
-    """The groups that come out of these convolutions, or by default of any in the model's scope."""
+def scoped_groups(editor: Editor, coupling: Coupling, layers: set[str] | None = None) -> list[np.ndarray]:
+    """The groups that come out of these layers, or by default of any that is deployed and in the model's scope."""
+    if layers is None:
+        layers = set(filter(editor.in_scope, editor.deployed))
     wanted = np.zeros_like(coupling.frozen)
-    for op in coupling.layers:
-        if op.macs and not op.depthwise and (surgery.in_scope(op.layer) if layers is None else op.layer in layers):
+    for op in filter(is_dense, coupling.layers):
+        if op.layer in layers:
             wanted[coupling.bundles[op]] = True
     return [group for group in coupling.groups() if wanted[group[0]]]
 
 
-def _remove(surgery: Surgery, coupling: Coupling, alive: np.ndarray) -> None:
-    for op in coupling.layers:
-        masks = [alive[coupling.bundles[each]] for each in (op.inputs[0], op)]
-        inputs, outputs = (None if mask.all() else np.flatnonzero(mask).tolist() for mask in masks)
-        if inputs or outputs:
-            surgery.select(op.layer, inputs, outputs)
+def _same_code(graph: Graph, op: Op) -> set[Op]:
+    """`op`, and the operators that the same call in the code of its module's class gives elsewhere."""
+    if type(op.module).__module__.startswith("torch.nn.") or op.macs:
+        return {op}
+    places: dict[Op, tuple[str, int]] = {}
+    earlier: Counter[tuple[str, str]] = Counter()
+    for other in graph.ops:
+        if type(other.module) is type(op.module):
+            places[other] = other.kind, earlier[other.layer, other.kind]
+            earlier[other.layer, other.kind] += 1
+    return {other for other, place in places.items() if place == places[op]}
 
 
-def prune(surgery: Surgery, decide: Callable[[Coupling], np.ndarray]) -> None:
-    """Remove the bundles that `decide` does not keep. If the model's own code then fails, spare what it reshapes."""
-    for through_reshapes in (True, False):
-        coupling = couple(surgery.graph, through_reshapes=through_reshapes)
-        alive = decide(coupling)
-        if not reaches_budget(surgery, coupling, alive):
-            total = sum(op.macs for op in surgery.graph.ops)
-            raise UserError(
-                f"Pruning these layers cannot go below {macs_with(coupling, alive, total) / total:.2f} of the MACs, "
-                f"and the budget is {surgery.options.macs:.2f}. Raise --macs, or choose more --layers."
-            )
-        trial = copy.copy(surgery)
-        trial.model, trial.lineage = copy.deepcopy(surgery.model), dict(surgery.lineage)
-        _remove(trial, coupling, alive)
-        with contextlib.suppress(UserError):
-            outputs = trace(trial.model, surgery.example, training_outputs=True).outputs
-            if [op.shape for op in outputs] == [op.shape for op in surgery.graph.outputs]:
-                _remove(surgery, coupling, alive)
-                return
-    raise UserError("This model cannot be pruned: its forward() has layer widths written into it.")
+@dataclass
+class _Trials:
+    """Prunes copies of the model until one runs as it should.
+
+    An operator at which a copy goes wrong first has its module's attributes resized. If that does not help, it is
+    pinned: the channels on both sides of it stay.
+    """
+
+    editor: Editor
+    resized: set[Op] = field(default_factory=set)
+    pinned: set[Op] = field(default_factory=set)
+
+    def _misfit(self, removal: Removal, model: nn.Module) -> Op | None:
+        try:
+            recorded, finished = trace_with_heads(model, self.editor.example, self.editor.head_holders).ops, True
+        except TraceFailed as failure:
+            recorded, finished = failure.ops, False
+        return removal.misfit(self.editor.graph, recorded, finished)
+
+    def run(self, decide: Callable[[Coupling], np.ndarray]) -> tuple[list[Edit], nn.Module, Removal]:
+        graph, removal = self.editor.graph, None
+        while True:
+            if removal is None:
+                coupling = couple(graph, self.pinned) if self.pinned else self.editor.coupling
+                removal = Removal(coupling, decide(coupling))
+            edits, model = removal.edits(self.resized), copy_model(self.editor.model)
+            for edit in edits:
+                edit.apply(model)
+            misfit = self._misfit(removal, model)
+            if misfit is None:
+                return edits, model, removal
+            alike = _same_code(graph, misfit)
+            # All pieces of a split come from one call.
+            siblings = {op for each in alike for op in each.inputs[0].users if op.layer == each.layer}
+            if removal.width_edits(self.resized | alike | siblings) != removal.width_edits(self.resized):
+                self.resized |= alike | siblings
+            else:
+                self.pinned |= alike
+                removal = None
+
+
+def prune(editor: Editor, decide: Callable[[Coupling], np.ndarray]) -> None:
+    """Remove the bundles that `decide` does not keep."""
+    for edit in _Trials(editor).run(decide)[0]:
+        editor.apply(edit)
+
+
+def prune_to(editor: Editor, share: float, decide: Callable[[Budget], np.ndarray]) -> None:
+    """Remove the bundles that `decide` does not keep, and check by the count that at most `share` is left."""
+    total, trials = count(editor.model, editor.example).macs, _Trials(editor)
+    limit = share * total  # lowered for as long as the prediction falls short of the count
+
+    def budget_for(coupling: Coupling) -> Budget:
+        return Budget(coupling, editor.deployed, total, limit)
+
+    while True:
+        edits, model, removal = trials.run(lambda coupling: decide(budget_for(coupling)))
+        left, budget = count(model, editor.example).macs, budget_for(removal.coupling)
+        if left <= share * total:
+            break
+        if not budget.is_met(removal.alive):
+            raise UserError(_refusal(budget, left / total, share, trials.pinned))
+        limit = budget.macs(removal.alive) - (left - share * total)
+    for edit in edits:
+        editor.apply(edit)
+
+
+def _refusal(budget: Budget, reached: float, share: float, pinned: set[Op]) -> str:
+    obstacle, cause = budget.main_obstacle(), ""
+    if obstacle:
+        why = "has a width written into its code" if obstacle in pinned else "cannot lose channels"
+        cause = f" The main obstacle is {obstacle}, which {why}."
+    return (
+        f"Pruning these layers cannot go below {reached:.2f} of the MACs, and the budget is {share:.2f}.{cause} "
+        "Raise --macs, or choose more --layers."
+    )

@@ -5,58 +5,63 @@ inputs that the repaired layers before it really produce.
 """
 
 import contextlib
+import math
 from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from compress.graph.channels import is_dense
 from compress.graph.ops import Op
+from compress.graph.sharing import tied_layers
 from compress.graph.trace import Graph, evaluating, trace
+from compress.methods.patches import filters_of, patches, sample_outputs, set_filters
 
-POSITIONS = 12_000  # sampled per layer
+# For each layer that can be refitted, the original layer and the channels of it that it should reproduce.
+Lineage = dict[str, tuple[str, Tensor]]
+
 RIDGE = 0.01  # the pull towards the inherited weights, relative to the mean variance of a layer's inputs
+LARGEST_MAP = 2**27  # numbers, over all images: the pass holds a few such maps at once, of 512 MB each
 
 
-def _positions(shape: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
-    """The same random (image, row, column) triples for any two maps of one size."""
-    grid = (shape[0], *(shape[2:] or (1, 1)))
-    order = torch.randperm(grid[0] * grid[1] * grid[2], generator=torch.Generator().manual_seed(0))
-    image, row, column = torch.unravel_index(order[:POSITIONS], grid)
-    return image, row, column
+def own_lineage(graph: Graph) -> Lineage:
+    """Before any edit: each dense layer stands for itself, as does the BatchNorm after a depthwise one."""
+    tied = tied_layers(graph)
+    return {
+        op.layer: (op.layer, torch.arange(op.channels))
+        for op in graph.ops
+        if (is_dense(op) or (op.kind == "norm" and op.inputs[0].depthwise))
+        and graph.editable(op)
+        and op.layer not in tied
+    }
 
 
-def _patches(op: Op, x: Tensor) -> Tensor:
-    """What the layer's filters see at the sampled positions: positions × groups × inputs of a filter."""
-    image, row, column = _positions((len(x), *op.shape[1:]))
-    if op.kind == "linear":
-        return x[image, None]
-    (top, left), (down, across), dilation = op.attrs["padding"], op.attrs["stride"], op.attrs["dilation"]
-    height, width = op.attrs["weight"].shape[2:]
-    if (height, width, top, left) != (1, 1, 0, 0):
-        x = F.pad(x, (left, left + 1, top, top + 1))
-    rows, columns = row * down, column * across
-    taps = [x[image, :, rows + i * dilation[0], columns + j * dilation[1]] for i in range(height) for j in range(width)]
-    return torch.stack(taps, dim=-1).view(len(image), op.attrs["groups"], -1)
+def _ridge(x: Tensor, error: Tensor) -> Tensor:
+    """For each group, the weights (inputs × outputs) that best turn `x` (samples × inputs) into `error`."""
+    samples, inputs = x.shape[1:]
+    wide = inputs > samples  # the dual form gives the same weights from the smaller matrix
+    gram = (x @ x.mT if wide else x.mT @ x).double()
+    diagonal = gram.diagonal(dim1=1, dim2=2)
+    mean_square = diagonal.sum(dim=1).mean() / inputs
+    diagonal += (RIDGE + inputs / samples) * mean_square + 1e-12  # few samples call for a stronger pull
+    if wide:
+        return x.mT @ torch.linalg.solve(gram, error.double()).to(x)
+    return torch.linalg.solve(gram, (x.mT @ error).double()).to(x)
 
 
-def _fit(op: Op, norm: Op | None, target: Tensor, layer: nn.Conv2d | nn.Linear, inputs: Tensor) -> Tensor:
+def _fit(op: Op, norm: Op | None, target: Tensor, layer: Any, inputs: Tensor) -> Tensor:
     """Returns what is still missing of `target`, which is without the original's bias. The intercept goes to this
     layer's bias, or to its BatchNorm's mean."""
-    x = _patches(op, inputs).transpose(0, 1)
-    weight = layer.weight.reshape(len(x), -1, x.shape[-1])
-    error = target.view(len(target), len(x), -1).transpose(0, 1) - x @ weight.mT
+    x, filters = patches(op, inputs), filters_of(op)
+    error = target.view(len(target), len(x), -1).transpose(0, 1) - x @ filters.mT
     if error.square().mean() <= 1e-8 * target.square().mean():  # nothing before this layer has changed
         return torch.zeros_like(target)
     has_intercept = layer.bias is not None or norm is not None
     mean = x.mean(dim=1, keepdim=True) * has_intercept
-    x = x - mean
-    gram = (x.mT @ x).double()
-    diagonal = gram.diagonal(dim1=1, dim2=2)
-    diagonal += (RIDGE + x.shape[2] / x.shape[1]) * diagonal.mean() + 1e-12  # few samples call for a stronger pull
-    change = torch.linalg.solve(gram, (x.mT @ error).double()).to(x)
-    layer.weight.add_(change.mT.reshape(layer.weight.shape))
+    x -= mean
+    change = _ridge(x, error)
+    set_filters(op, filters + change.mT)
     intercept = (error.mean(dim=1, keepdim=True) - mean @ change).flatten()
     if layer.bias is not None:
         layer.bias.add_(intercept)
@@ -66,18 +71,24 @@ def _fit(op: Op, norm: Op | None, target: Tensor, layer: nn.Conv2d | nn.Linear, 
     return left.transpose(0, 1).flatten(1)
 
 
-def _repair(graph: Graph, op: Op, target: Tensor, missing: dict[Op, Tensor], layer: Any, args: tuple[Tensor]) -> None:
+def _repair(
+    graph: Graph, op: Op, targets: dict[str, Tensor], missing: dict[Op, Tensor], layer: Any, args: tuple[Tensor]
+) -> None:
     """A layer that ends a residual branch also makes up for what the shortcut is `missing`, so errors do not add up."""
+    target = targets.pop(op.layer).T.contiguous()
     norm = graph.follower(op, "norm")
+    if norm and not (op.axis == 1 and graph.editable(norm)):
+        norm = None
     last, scale = norm or op, norm.attrs["scale"] if norm else torch.ones(())
     total = graph.follower(last, "add")
     for shortcut in total.inputs if total else ():
-        if shortcut in missing and shortcut.shape == last.shape:
+        if shortcut in missing and (shortcut.shape, shortcut.axis) == (last.shape, last.axis):
             silent = scale.abs() < 0.01 * scale.abs().median()  # it would take huge weights to be heard
             target = target + torch.where(silent | (scale == 0), 0, missing.pop(shortcut) / scale)
     left = _fit(op, norm, target, layer, args[0]) * scale
     for result in (last, total):
-        if result and any(user.kind == "add" for user in result.users):  # nothing else will ask for it
+        # Only an add will ask for it, and one that has broadcast this layer's output has other positions.
+        if result and result.shape == last.shape and any(user.kind == "add" for user in result.users):
             missing[result] = left
 
 
@@ -102,33 +113,44 @@ def _recentre(original: Tensor | None, norm: nn.BatchNorm2d, args: tuple[Tensor]
     norm.running_mean.copy_(found[:, 1])
 
 
-def refit(model: nn.Module, original: nn.Module, lineage: dict[str, tuple[str, Tensor]], images: Tensor) -> None:
-    """Refit `model` in place on a batch of training images. `lineage` says which channels each layer stands for."""
-    seen: dict[str, Tensor] = {}  # in the original, by channel: a dense layer's outputs, or a BatchNorm's input moments
-    missing: dict[Op, Tensor] = {}
+def _run(model: nn.Module, images: Tensor) -> None:
+    getattr(model, "training_outputs", model)(images.clone())  # a model may normalise its input in place
 
-    def remember(name: str, layer: nn.Module, args: tuple[Tensor], y: Tensor) -> None:
-        if isinstance(layer, nn.Conv2d | nn.Linear):
-            image, row, column = _positions(y.shape)
-            sampled = y[image, :, row, column] if y.ndim == 4 else y[image]
-            seen[name] = (sampled if layer.bias is None else sampled - layer.bias).T
-        else:
-            seen[name] = _moments(args[0])
 
+def _targets(original: nn.Module, lineage: Lineage, images: Tensor) -> dict[str, Tensor]:
+    """By channel, from the original: a dense layer's sampled outputs, or the moments of a BatchNorm's input."""
+    targets = {}
+
+    def remember(name: str, channels: Tensor, layer: nn.Module, args: tuple[Tensor], output: Tensor) -> None:
+        found = _moments(args[0]) if isinstance(layer, nn.BatchNorm2d) else sample_outputs(layer, output).T
+        targets[name] = found[channels]
+
+    with contextlib.ExitStack() as hooks:
+        for name, (origin, channels) in lineage.items():
+            hooks.enter_context(original.get_submodule(origin).register_forward_hook(partial(remember, name, channels)))
+        _run(original, images)
+    return targets
+
+
+def refit(model: nn.Module, original: nn.Module, lineage: Lineage, images: Tensor) -> None:
+    """Refit `model` in place on a batch of training images, or on as many of them as `LARGEST_MAP` allows."""
     graph = trace(model, images[:1], training_outputs=True)
+    most = max(1, LARGEST_MAP // max(math.prod(op.shape) for op in graph.ops))
+    if len(images) > most:  # spread over the batch, which may be sorted by class
+        images = images[torch.linspace(0, len(images) - 1, most).round().long()]
+    # A layer whose module does more, such as padding for itself, has other inputs or outputs than its hooks see.
+    busy = {op.layer for op in graph.ops for source in op.inputs if source.layer == op.layer}
+    tied = tied_layers(graph)
+    missing: dict[Op, Tensor] = {}
     with evaluating(original), evaluating(model), contextlib.ExitStack() as hooks:
-        for name, _ in lineage.values():
-            hooks.enter_context(original.get_submodule(name).register_forward_hook(partial(remember, name)))
-        getattr(original, "training_outputs", original)(images)
-        wanted = {layer: seen[name][channels] for layer, (name, channels) in lineage.items()}
-        seen.clear()
+        plain = {op.layer for op in graph.ops if op.kind == "norm" or op.layer not in busy}
+        targets = _targets(original, {name: lineage[name] for name in lineage if name in plain}, images)
         for op in graph.ops:
-            if not (op.module and graph.editable(op)):
+            if op.module is None or not graph.editable(op) or op.layer in tied:
                 continue
             if op.kind == "norm":
                 if isinstance(op.module, nn.BatchNorm2d) and op.module.affine:
-                    hooks.enter_context(op.module.register_forward_pre_hook(partial(_recentre, wanted.get(op.layer))))
-            elif op.layer in wanted and op.inputs[0].layer != op.layer:  # a layer that pads for itself is left alone
-                hook = partial(_repair, graph, op, wanted.pop(op.layer).T.contiguous(), missing)
-                hooks.enter_context(op.module.register_forward_pre_hook(hook))
-        getattr(model, "training_outputs", model)(images)
+                    hooks.enter_context(op.module.register_forward_pre_hook(partial(_recentre, targets.get(op.layer))))
+            elif op.layer in targets:
+                hooks.enter_context(op.module.register_forward_pre_hook(partial(_repair, graph, op, targets, missing)))
+        _run(model, images)

@@ -3,21 +3,31 @@
 import numpy as np
 
 from compress.graph.channels import Coupling
-from compress.methods import pruning
-from compress.methods.base import Surgery
+from compress.methods.budget import Budget, Ranking, to_budget, to_width
+from compress.methods.editor import Editor
+from compress.methods.method import Method
+from compress.methods.pruning import BudgetOptions, prune, prune_to, scoped_groups
 
 
-def swap(surgery: Surgery) -> None:
-    everywhere = surgery.options.layers in (("auto",), ("all",))
-    layers = None if everywhere else {unit.name for unit in surgery.choose("all")}
+def _swap(editor: Editor, options: BudgetOptions) -> None:
+    assert options.macs is not None
+    everywhere = options.layers in (("auto",), ("all",))
+    layers = None if everywhere else {unit.name for unit in editor.choose("all")}
+
+    def decide(budget: Budget) -> np.ndarray:
+        groups = scoped_groups(editor, budget.coupling, layers)
+        return to_budget(budget, groups, Ranking.uniform(budget.coupling), np.ones_like(budget.coupling.frozen))
+
+    prune_to(editor, options.macs, decide)
+
+
+def narrow(editor: Editor, share: float) -> None:
+    """A width multiplier for any network."""
 
     def decide(coupling: Coupling) -> np.ndarray:
-        groups = pruning.scoped_groups(surgery, coupling, layers)
-        return pruning.to_budget(surgery, coupling, groups, np.ones(len(coupling.frozen)))
+        return to_width(coupling, scoped_groups(editor, coupling), Ranking.uniform(coupling), share)
 
-    pruning.prune(surgery, decide)
+    prune(editor, decide)
 
 
-def narrow(surgery: Surgery, share: float) -> None:
-    """A width multiplier for any network."""
-    pruning.prune(surgery, lambda coupling: pruning.to_width(coupling, pruning.scoped_groups(surgery, coupling), share))
+WIDTH = Method(_swap, BudgetOptions, inherits=False)

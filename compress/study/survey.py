@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import nn
 
-from compress.card import Replace, card_of, example_for, preprocess_of
+from compress.card import card_of, example_for, preprocess_of
 from compress.graph.counts import count
 from compress.graph.trace import trace
 from compress.graph.units import find_units
+from compress.methods.edits import Replace
 
 
 def totals(model: nn.Module) -> dict[str, Any]:

@@ -10,11 +10,18 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from compress.card import Select, card_of, example_for
+from compress.card import card_of, example_for
 from compress.graph.trace import trace
 from compress.graph.units import find_units
+from compress.methods.edits import Select
 
-FIRST_LAYERS = ("", ".main.conv", ".squeeze.conv")  # of a unit, or of the block in its place
+FIRST_LAYERS = (
+    "",
+    ".main.conv",
+    ".squeeze.conv",
+    ".block.main.conv",
+    ".block.squeeze.conv",
+)  # of a unit, or of the block in its place
 SPREAD_IMAGES = 4  # enough for the variance of a whole map, which is slow to work out
 
 
@@ -24,6 +31,7 @@ class Features:
         example = example_for(parent).to(next(parent.parameters()).device)
         units = [unit for unit in find_units(trace(parent, example)) if unit.role == "expand" and not unit.obstacle]
         self.channels = {unit.name: torch.arange(unit.widths[0], device=example.device) for unit in units}
+        self.channels_last = {unit.name for unit in units if unit.conv.kind == "linear"}
         self.moved: set[str] = set()
         units_of = {name + suffix: name for name in self.channels for suffix in FIRST_LAYERS}
         for edit in card_of(student).edits[len(card_of(parent).edits) :]:
@@ -47,7 +55,8 @@ class Features:
         shares = []
         for name, channels in self.channels.items():
             own, wanted = self.seen[0].pop(name).float(), self.seen[1].pop(name).float()
-            own, wanted = own.permute(0, 2, 3, 1), wanted.permute(0, 2, 3, 1)  # in the order of their memory
+            if name not in self.channels_last:
+                own, wanted = own.permute(0, 2, 3, 1), wanted.permute(0, 2, 3, 1)  # in the order of their memory
             if name in self.moved:
                 wanted = wanted.gather(3, channels.expand_as(own))
             shares.append(nn.functional.mse_loss(own, wanted) / (wanted[:SPREAD_IMAGES].var() + 1e-6))

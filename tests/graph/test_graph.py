@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval
 
 import compress
-from compress.graph.counts import thop_macs
+from compress.graph.counts import fvcore_macs, thop_macs
 from compress.graph.trace import trace
 from compress.graph.units import find_units
 from tests.helpers import mixed
@@ -23,10 +23,11 @@ def test_folding_batchnorm_keeps_the_macs():
     assert compress.count(pair, X).macs == compress.count(fuse_conv_bn_eval(*pair), X).macs
 
 
-def test_counting_leaves_the_model_alone_and_thop_agrees():
+def test_counting_leaves_the_model_alone_and_fvcore_and_thop_agree():
     model, x = mixed().train(), torch.randn(1, 3, 16, 16)
     before = copy.deepcopy(model.state_dict())
     assert compress.count(model, x).macs == thop_macs(model, x) == sum(op.macs for op in trace(model, x).ops)
+    assert compress.count(model, x).macs == fvcore_macs(model, x)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert all(module.training for module in model.modules())
 

@@ -10,8 +10,7 @@ from benchmarks.common import lively
 from compress.blocks import Ghost
 from compress.blocks.layers import ConvUnit
 from compress.card import card_of
-from compress.methods import METHODS, operate
-from compress.methods.base import Options
+from compress.methods import METHODS, Options, apply_method
 from compress.methods.plan import Plan, Step, apply_plan
 from compress.tasks.recipes import recipe_for
 from compress.training.optimiser import build_optimiser
@@ -97,7 +96,7 @@ def test_hidden_activations_strides_and_biases_are_kept():
 
 def test_what_cannot_be_swapped_is_skipped_with_a_reason():
     model = nn.Sequential(*mixed()[:-3], nn.Conv2d(58, 1, 1))
-    skipped = operate(model, "micro", X, Options(layers="all")).skipped
+    skipped = apply_method(model, "micro", X, Options(layers="all")).skipped
     assert skipped["6"] == "an output head" and "not divisible" in skipped["4.branch.0.conv"]
 
 
