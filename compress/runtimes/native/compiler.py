@@ -3,41 +3,38 @@
 from pathlib import Path
 
 import halide as hl
-import numpy as np
 
 from compress.machine_code import assemble, cached, symbol_for
-from compress.runtimes.native.algorithms import Pipeline
-from compress.runtimes.native.fusion import Kernel
-from compress.runtimes.native.nodes import Node
-from compress.runtimes.native.schedules import schedule
-from compress.runtimes.native.targets import Target
-from compress.runtimes.native.weights import is_run
-
-Arrays = dict[tuple[Node, str], np.ndarray]
+from compress.runtimes.native.node import Node
+from compress.runtimes.native.pipeline import Layout, Pipeline
+from compress.runtimes.native.strips import schedule
 
 
-def symbol(kernel: Kernel, arrays: Arrays, target: Target, threads: int) -> str:
+def symbol(layout: Layout, threads: int) -> str:
     """A name that depends on everything that the kernel's code does."""
+    kernel = layout.kernel
     number = {node: position for position, node in enumerate((*kernel.inputs, *kernel.nodes))}
-    inputs = [(node.shape, node.planar, node.kind == "quantise") for node in kernel.inputs]
-    nodes = [(node.kind, node.shape, node.attrs, [number[source] for source in node.inputs]) for node in kernel.nodes]
-    runs = [
-        (number[node], name, len(table), int(table[0]) if is_run(table) else None)
+
+    def tensor(node: Node) -> object:
+        return node.shape, node.dtype.name, node.planar
+
+    operators = [
+        (node.kind, tensor(node), node.window, node.settings(layout), [number[source] for source in node.inputs])
         for node in kernel.nodes
-        for name, table in node.arrays.items()
-        if name.startswith(("read", "write"))
     ]
-    constants = [(number[node], name, array.shape, array.dtype.name) for (node, name), array in arrays.items()]
+    constants = [
+        (number[node], name, array.shape, array.dtype.name) for (node, name), array in layout.constants.items()
+    ]
     roots = [number[stage.root] for stage in kernel.stages]
-    return symbol_for(__file__, target, threads, inputs, nodes, runs, constants, roots)
+    return symbol_for(__file__, layout.target, threads, list(map(tensor, kernel.inputs)), operators, constants, roots)
 
 
-def kernel_object(name: str, kernel: Kernel, arrays: Arrays, target: Target, threads: int) -> bytes:
+def kernel_object(name: str, layout: Layout, threads: int) -> bytes:
     def emit(path: str) -> None:
-        pipeline = Pipeline(kernel, target, arrays)
+        target, pipeline = layout.target, Pipeline(layout)
         schedule(pipeline, threads)
         bare = f"{target.halide}-no_asserts-no_bounds_query-no_runtime"  # the caller checks shapes
-        if target.cpu and any("rescale" in node.arrays for node in kernel.nodes):
+        if target.cpu and any(array.dtype == "int8" for array in layout.constants.values()):
             # Halide uses VNNI only for Zen 4 and later. Its output for those is finished for the CPU that has less.
             pipeline.output.compile_to_llvm_assembly(path, pipeline.arguments, name, hl.Target(f"{bare}-avx512_zen4"))
             Path(path).write_bytes(assemble(Path(path).read_text(), target.cpu))

@@ -5,10 +5,10 @@ A *kernel* is stages that run together, a strip of rows at a time, so that only 
 """
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from compress.runtimes.native.nodes import ELEMENTWISE, Node, ordered, users_of
+from compress.runtimes.native.node import Node, Role, Window, ordered, users_of
 
-WINDOWS = ("depthwise", "maxpool")
 MIN_STRIP_PIXELS = 400  # a smaller map stays in cache whole, and tiles better as one run of pixels than as rows
 
 
@@ -21,12 +21,20 @@ class Stage:
     readers: list["Stage"] = field(default_factory=list)
 
     @property
-    def kind(self) -> str:
-        return self.anchor.kind if self.anchor else "elementwise"
+    def lead(self) -> Node:
+        """The node that decides its loops."""
+        return self.anchor or self.root
 
-    def slides_over(self, source: "Stage") -> bool:
-        """Whether a row of this stage needs several rows of `source`."""
-        return bool(self.anchor and source.root in self.anchor.inputs and self.anchor.attrs.get("kernel", (1,))[0] > 1)
+    @property
+    def role(self) -> Role:
+        return self.lead.role
+
+    @property
+    def kind(self) -> str:
+        return self.lead.kind
+
+    def window_on(self, source: "Stage") -> Window | None:
+        return self.lead.window if source.root in self.lead.inputs else None
 
 
 @dataclass(eq=False)
@@ -37,44 +45,55 @@ class Kernel:
     def output(self) -> Node:
         return self.stages[-1].root
 
-    @property
+    @cached_property
     def inputs(self) -> list[Node]:
         outside = (source for stage in self.stages for source in stage.sources if source not in self.stages)
         return list(dict.fromkeys(source.root for source in outside))
 
-    @property
+    @cached_property
     def nodes(self) -> list[Node]:
         return list(dict.fromkeys(node for stage in self.stages for node in stage.nodes))
 
 
 def _roots(nodes: list[Node]) -> dict[Node, Node | None]:
     """The nodes that are stored, each with its anchor."""
-    users = users_of(nodes)
-
-    def stored(node: Node) -> bool:
-        return not users[node] or any(user.kind not in ELEMENTWISE or user.shape != node.shape for user in users[node])
-
-    roots: dict[Node, Node | None] = {node: None for node in nodes if node.kind in ELEMENTWISE and stored(node)}
+    users, position = users_of(nodes), {node: number for number, node in enumerate(nodes)}
     claimed: set[Node] = set()
+
+    def is_stored(node: Node) -> bool:
+        inlinable = (user.role is Role.ELEMENTWISE and user.shape == node.shape for user in users[node])
+        return not (users[node] and all(inlinable))
+
+    def epilogue_end(anchor: Node) -> Node:
+        """The last element-wise node that every use of `anchor` passes through. Paths may fork, as in x·sigmoid(x)."""
+        end, chain = anchor, [anchor]
+        while not is_stored(chain[-1]):
+            following = min((user for node in chain for user in users[node] if user not in chain), key=position.get)
+            if following in claimed:
+                break
+            chain.append(following)
+            if all(user in chain for node in chain[:-1] for user in users[node]):
+                end = following
+        claimed.update(chain[: chain.index(end) + 1])
+        return end
+
+    roots: dict[Node, Node | None] = {node: None for node in nodes if node.role is Role.ELEMENTWISE and is_stored(node)}
     for anchor in reversed(nodes):  # where two chains meet at an add, the later one takes it
-        if anchor.kind in ELEMENTWISE:
-            continue
-        end = anchor
-        takes_epilogue = anchor.kind not in ("input", "gather")
-        while takes_epilogue and not stored(end) and len(users[end]) == 1 and users[end][0] not in claimed:
-            claimed.add(end := users[end][0])
-        roots[end] = anchor
+        if anchor.role is not Role.ELEMENTWISE:
+            roots[anchor if anchor.role in (Role.INPUT, Role.COPY) else epilogue_end(anchor)] = anchor
     return roots
 
 
-def _stages(output: Node) -> list[Stage]:
-    nodes = ordered(output)
+def _stages(outputs: list[Node]) -> list[Stage]:
+    nodes = ordered(outputs)
     roots, position = _roots(nodes), {node: number for number, node in enumerate(nodes)}
     stages: dict[Node, Stage] = {}
     for root in filter(roots.__contains__, nodes):
         inlined = [root]
         for node in inlined:
-            inlined += [source for source in node.inputs if source not in roots and source not in inlined]
+            inlined += [
+                source for source in dict.fromkeys(node.inputs) if source not in roots and source not in inlined
+            ]
         stage = stages[root] = Stage(root, roots[root], sorted(inlined, key=position.__getitem__))
         stage.sources = list(dict.fromkeys(stages[x] for node in stage.nodes for x in node.inputs if x in roots))
         for source in stage.sources:
@@ -82,40 +101,37 @@ def _stages(output: Node) -> list[Stage]:
     return list(stages.values())
 
 
-def _light(stage: Stage) -> bool:
-    """Whether it costs little more than a copy, so that storing it whole would be most of its cost."""
-    return stage.kind in ("elementwise", "pad", "upsample")
-
-
 def _joins(stage: Stage, reader: Stage) -> bool:
     """Whether `stage` is better computed strip by strip inside the kernel of its only reader."""
-    if stage.kind in ("input", "gather") or reader.kind in ("gather", "upsample"):
+    if stage.role in (Role.INPUT, Role.COPY, Role.WHOLE) or reader.role in (Role.COPY, Role.WHOLE):
         return False
-    if stage.root.pixels == 1:  # a gate, and the mean behind it
-        return stage.kind != "conv" and all(source.root.pixels == 1 or stage.kind == "mean" for source in stage.sources)
-    if reader.kind == "mean":
+    if reader.kind in ("upsample", "spread"):  # they read each value several times
         return False
-    if _light(stage):
+    if stage.root.pixels == 1:  # a gate, and the pooling behind it
+        small_sources = all(source.root.pixels == 1 for source in stage.sources)
+        return stage.role is Role.POOLING or (stage.role is not Role.DENSE and small_sources)
+    if reader.role is Role.POOLING:
+        return False
+    if stage.role in (Role.ELEMENTWISE, Role.LIGHT):  # storing it whole would be most of its cost
         return True
-    if stage.root.pixels < MIN_STRIP_PIXELS:
+    window = reader.window_on(stage)
+    if stage.root.pixels < MIN_STRIP_PIXELS or window is None:
         return False
-    if stage.kind in WINDOWS:
-        return reader.anchor is not None and reader.anchor.pointwise and stage.root in reader.anchor.inputs
+    if stage.role is Role.WINDOW:
+        return reader.role is Role.DENSE and not reader.lead.needs_rows
     # A convolution joins the window after it, unless it already ends a kernel of its own.
-    ends_kernel = any(source.kind in WINDOWS and len(source.readers) == 1 for source in stage.sources)
-    return stage.kind == "conv" and reader.kind in WINDOWS and reader.slides_over(stage) and not ends_kernel
+    ends_kernel = any(source.role is Role.WINDOW and len(source.readers) == 1 for source in stage.sources)
+    return reader.role is Role.WINDOW and window.kernel[0] > 1 and not ends_kernel
 
 
-def fuse(output: Node) -> list[Kernel]:
-    """The kernels that compute `output`, in the order to run them."""
-    stages = _stages(output)
-    home: dict[Stage, Stage] = {}
+def fuse(outputs: list[Node]) -> list[Kernel]:
+    """The kernels that compute `outputs`, in the order to run them."""
+    stages = _stages(outputs)
+    last_of: dict[Stage, Stage] = {}
     for stage in reversed(stages):
-        homes = {home[reader] for reader in stage.readers}
-        joins = len(homes) == 1 and len(stage.readers) == 1 and _joins(stage, stage.readers[0])
-        home[stage] = homes.pop() if joins else stage
-    kernels = {last: Kernel([]) for last in stages if home[last] is last and last.kind != "input"}
-    for stage in stages:
-        if stage.kind != "input":
-            kernels[home[stage]].stages.append(stage)
-    return list(kernels.values())
+        joins = len(stage.readers) == 1 and _joins(stage, stage.readers[0])
+        last_of[stage] = last_of[stage.readers[0]] if joins else stage
+    computed = [stage for stage in stages if stage.role is not Role.INPUT]
+    return [
+        Kernel([stage for stage in computed if last_of[stage] is last]) for last in computed if last_of[last] is last
+    ]

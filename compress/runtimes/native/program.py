@@ -1,21 +1,27 @@
 """A whole network: its kernels' code, one block of weights, and a place in one arena for each tensor."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from itertools import accumulate
+from weakref import WeakKeyDictionary
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from compress.console import progress
-from compress.graph.ops import Op
-from compress.graph.trace import Graph, trace
+from compress.graph.trace import trace
 from compress.runtimes.base import Job
-from compress.runtimes.native import compiler, passes, tiling, weights
+from compress.runtimes.native import compiler, passes, quantisation
 from compress.runtimes.native.fusion import Kernel, fuse
-from compress.runtimes.native.lower import Ranges, lower
-from compress.runtimes.native.nodes import Node
-from compress.runtimes.native.targets import Target, resolve
+from compress.runtimes.native.lowering import lower
+from compress.runtimes.native.lowering.decompositions import Decompositions
+from compress.runtimes.native.node import Node, Role
+from compress.runtimes.native.operators.convolution import Statistics
+from compress.runtimes.native.pipeline import Layout
+from compress.runtimes.native.targets import CACHE_LINE, Target, resolve
 
 Place = tuple[str, int]  # "input", "output", "weights" or "arena", and a byte offset into it
+_calibrated: WeakKeyDictionary[nn.Module, dict[int, Statistics]] = WeakKeyDictionary()  # by a job's own copy
 
 
 @dataclass(frozen=True)
@@ -31,79 +37,72 @@ class Step:
 class Program:
     target: Target
     input_shape: tuple[int, ...]  # of one image
-    output_shape: tuple[int, ...]
-    precision: str = "fp32"
+    output_shapes: list[tuple[int, ...]]  # they lie one after another in the output buffer
+    int8_layers: list[str]
     steps: list[Step] = field(default_factory=list)
     objects: dict[str, bytes] = field(default_factory=dict)
     weights: bytearray = field(default_factory=bytearray)
-    arena_bytes: int = 0
+    arena_bytes: int = CACHE_LINE
+
+    @property
+    def precision(self) -> str:
+        return "int8" if self.int8_layers else "fp32"
 
     def add_weights(self, array: np.ndarray) -> Place:
-        self.weights += bytes(-len(self.weights) % tiling.CACHE_LINE)
+        self.weights += bytes(-len(self.weights) % CACHE_LINE)
         self.weights += array.tobytes()
         return "weights", len(self.weights) - array.nbytes
 
 
-def _ranges(model: nn.Module, graph: Graph, calibration: Tensor) -> Ranges:
-    layers, ranges = {op.number: op for op in graph.ops if op.macs and not op.depthwise}, Ranges()
-
-    def observe(op: Op, x: Tensor) -> None:
-        if op.number in layers:
-            source = layers[op.number].inputs[0]
-            source = source.inputs[0] if source.kind in ("pad", "flatten") else source
-            low, high = (bound.numpy() for bound in x.reshape(source.channels, -1).aminmax(dim=1))
-            old = ranges.get(source, np.stack([low, high], axis=1))
-            ranges[source] = np.stack([np.minimum(old[:, 0], low), np.maximum(old[:, 1], high)], axis=1)
-
-    for image in calibration.split(1):
-        trace(model, image, observe=observe)
-    return ranges
-
-
-def _allocate(kernels: list[Kernel], program: Program) -> dict[Node, Place]:
+def _allocate(kernels: list[Kernel], outputs: list[Node], program: Program) -> dict[Node, Place]:
     """Each tensor takes the lowest gap that is free for its lifetime, which keeps the arena small and warm."""
     last_use = {node: number for number, kernel in enumerate(kernels) for node in kernel.inputs}
-    places: dict[Node, Place] = {node: ("input", 0) for node in last_use if node.kind == "input"}
+    offsets = accumulate((node.nbytes(program.target) for node in outputs), initial=0)
+    places: dict[Node, Place] = {node: ("output", offset) for node, offset in zip(outputs, offsets, strict=False)}
+    places |= {node: ("input", 0) for node in last_use if node.role is Role.INPUT}
     live: dict[Node, range] = {}
-    for number, kernel in enumerate(kernels[:-1]):
-        size = -(-tiling.nbytes(kernel.output, program.target) // tiling.CACHE_LINE) * tiling.CACHE_LINE
-        start = 0
-        for span in sorted(live.values(), key=lambda span: span.start):
-            if start + size > span.start:
-                start = span.stop
-        places[kernel.output], live[kernel.output] = ("arena", start), range(start, start + size)
-        program.arena_bytes = max(program.arena_bytes, start + size)
+    for number, kernel in enumerate(kernels):
+        if kernel.output not in places:
+            size, start = -(-kernel.output.nbytes(program.target) // CACHE_LINE) * CACHE_LINE, 0
+            for span in sorted(live.values(), key=lambda span: span.start):
+                if start + size > span.start:
+                    start = span.stop
+            places[kernel.output], live[kernel.output] = ("arena", start), range(start, start + size)
+            program.arena_bytes = max(program.arena_bytes, start + size)
         live = {node: span for node, span in live.items() if last_use[node] > number}
-    return places | {kernels[-1].output: ("output", 0)}
+    return places
 
 
-def compile_program(job: Job, precision: str) -> Program:
-    target, threads, graph = resolve(job.target), job.threads, trace(job.model, job.example[:1])
-    calibration = job.calibration if precision == "int8" else None
-    output = lower(graph, {} if calibration is None else _ranges(job.model, graph, calibration))
-    passes.fold_affines(output)
-    passes.pad_dense_windows(output)
-    passes.quantise(output, target)
-    kernels = fuse(output)
-    program = Program(target, tuple(job.example.shape[1:]), job.output_shape)
-    program.precision = (
-        "int8" if any("rescale" in node.arrays for kernel in kernels for node in kernel.nodes) else "fp32"
+def _add_step(program: Program, kernel: Kernel, places: dict[Node, Place], threads: int) -> None:
+    layout = Layout(kernel, program.target)
+    symbol = compiler.symbol(layout, threads)
+    if symbol not in program.objects:
+        program.objects[symbol] = compiler.kernel_object(symbol, layout, threads)
+    inputs, weights = [places[node] for node in kernel.inputs], map(program.add_weights, layout.constants.values())
+    leads = [stage.lead for stage in kernel.stages]
+    layers = dict.fromkeys(node.layer for node in [node for node in leads if node.macs] or leads)
+    operators, macs = dict.fromkeys(node.kind for node in leads), sum(node.macs for node in kernel.nodes)
+    program.steps.append(
+        Step(symbol, [*inputs, *weights, places[kernel.output]], tuple(layers), "+".join(operators), macs)
     )
-    places = _allocate(kernels, program)
+
+
+def compile_program(job: Job, precision: str, float_layers: Collection[str] = ()) -> Program:
+    """In int8, the layers named in `float_layers` stay in fp32."""
+    target, graph = resolve(job.target), trace(job.model, job.example[:1], rewrite=Decompositions())
+    statistics = {}
+    if precision == "int8" and job.calibration is not None:
+        if job.model not in _calibrated:
+            _calibrated[job.model] = quantisation.calibrate(job.model, job.calibration)
+        seen = _calibrated[job.model]
+        statistics = {op: seen[op.number] for op in graph.ops if op.number in seen and op.layer not in float_layers}
+    outputs = lower(graph, statistics)
+    passes.fold_affines(outputs)
+    passes.pad_dense_windows(outputs)
+    int8_layers = list(dict.fromkeys(conv.layer for conv in quantisation.quantise(outputs, target)))
+    program = Program(target, tuple(job.example.shape[1:]), job.output_shapes, int8_layers)
+    kernels = fuse(outputs)
+    places = _allocate(kernels, outputs, program)
     for kernel in progress(kernels, "Compiling kernels"):
-        arrays = weights.pack(kernel, target)
-        symbol = compiler.symbol(kernel, arrays, target, threads)
-        if symbol not in program.objects:
-            program.objects[symbol] = compiler.kernel_object(symbol, kernel, arrays, target, threads)
-        arguments = [*map(places.__getitem__, kernel.inputs), *map(program.add_weights, arrays.values())]
-        heavy = [stage.anchor or stage.root for stage in kernel.stages]
-        program.steps.append(
-            Step(
-                symbol,
-                [*arguments, places[kernel.output]],
-                tuple(dict.fromkeys(node.layer for node in [node for node in heavy if node.macs] or heavy)),
-                "+".join(dict.fromkeys(node.kind for node in heavy)),
-                sum(node.macs for node in kernel.nodes),
-            )
-        )
+        _add_step(program, kernel, places, job.threads)
     return program

@@ -5,7 +5,12 @@ from dataclasses import dataclass
 import halide as hl
 
 from compress.errors import check_choice
+from compress.machine_code import host_target
 from compress.timing.machine import instruction_sets
+
+CACHE_LINE = 64
+LATENCY = 4  # cycles before a sum can take the next multiply-add
+PORTS = 2  # multiply-adds that start in a cycle
 
 _AVX2 = "sse41-avx-avx2-f16c-fma"
 _AVX512 = f"{_AVX2}-avx512-avx512_skylake"
@@ -54,7 +59,7 @@ class Target:
 
 
 def resolve(name: str) -> Target:
-    target = hl.Target(TARGETS[check_choice("target", name, TARGETS)])
+    target = host_target() if check_choice("target", name, TARGETS) == "host" else hl.Target(TARGETS[name])
     features = set(target.to_string().split("-"))
     lanes, cpu = target.natural_vector_size(hl.Float(32)), None
     if "x86" not in features:

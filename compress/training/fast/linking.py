@@ -16,9 +16,9 @@ from llvmlite import binding as llvm
 from torch import Tensor
 
 from compress.engines.native_llvm import link_objects
-from compress.machine_code import assemble, cached, runtime_object, symbol_for
+from compress.machine_code import assemble, cached, host_target, runtime_object, symbol_for
 
-TARGET = hl.get_host_target()
+TARGET = host_target()
 Definition = tuple[Sequence[Any], Sequence[hl.Func]]  # a pipeline's arguments and outputs
 
 # Halide's parallel loop in terms of torch_parallel_for, which is part of PyTorch's stable C interface.

@@ -1,0 +1,183 @@
+"""Dense convolutions, in floats or integers.
+
+A *tile* of outputs stays in registers while the sum runs: a few vectors of channels for a few pixels. The weights for
+a tile's channels form a *panel*, packed in the order that the loop reads them:
+
+    panel, kernel row, kernel column, run of input channels, output channel in the panel, input channel in the run
+
+A *run* is the neighbouring channels that the target's integer instruction sums in each lane. In floats it is one.
+"""
+
+from dataclasses import dataclass
+from math import ceil
+
+import halide as hl
+import numpy as np
+
+from compress.runtimes.native.node import Constants, Node, Role, Size, Window
+from compress.runtimes.native.operators.indices import Indices
+from compress.runtimes.native.pipeline import SHIFT, Layout, Pipeline, c, ci, unroll_vectors, x, xi, y, yi
+from compress.runtimes.native.targets import LATENCY, PORTS, Target
+
+L1_WEIGHTS = 12 << 10  # weights this small stay in the first-level cache, beside the pixels that stream past
+MOST_UNROLLED_TAPS = 7
+panel = hl.Var("panel")
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Of each channel of a tensor, on the calibration images."""
+
+    low: np.ndarray
+    high: np.ndarray
+    mean: np.ndarray
+
+    def of(self, channels: np.ndarray) -> "Statistics":
+        return Statistics(self.low[channels], self.high[channels], self.mean[channels])
+
+
+@dataclass
+class Part:
+    """What a convolution takes from one of its inputs."""
+
+    channels: np.ndarray  # in rising order
+    weight: np.ndarray  # outputs × kernel rows × kernel columns × `channels`
+    statistics: Statistics | None = None  # of `channels`, if the layer is to be quantised
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    rescale: np.ndarray  # for each output channel, what one unit of the integer sum is worth
+    run: int
+
+
+@dataclass(frozen=True)
+class Tile:
+    vectors: int
+    columns: int
+    rows: int
+
+
+def best_tile(vectors: int, region: Size, target: Target, integer: bool) -> Tile:
+    """The tile that covers `vectors` of channels over a `region` of pixels in the fewest cycles."""
+    # Beside the sums and one row of weights: the broadcast input, and the product if it is not fused.
+    free = target.registers - 1 - (integer and target.dot == 2)
+
+    def cycles(tile: Tile) -> float:
+        pixels = tile.columns * tile.rows
+        step = max(pixels * tile.vectors / PORTS, pixels, LATENCY)  # one input is broadcast in a cycle
+        # The loop's own cost, and slack for cache misses: fewer loads leave more, and the weights miss most.
+        step += 1 + (pixels + 2 * tile.vectors) / 16
+        return step * vectors / tile.vectors * ceil(region[1] / tile.columns) * ceil(region[0] / tile.rows)
+
+    tiles = (
+        Tile(across, columns, rows)
+        for across in range(1, 9)
+        for rows in range(1, min(2, region[0]) + 1)
+        for columns in range(1, min(16, region[1]) + 1)
+        if vectors % across == 0 and across * (columns * rows + (columns * rows > 1)) <= free
+    )
+    return min(tiles, key=cycles)
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class Conv(Node):
+    """It checks no bounds: a pass gives it padded inputs."""
+
+    window: Window
+    parts: list[Part]  # one for each input
+    bias: np.ndarray
+    quantisation: Quantisation | None = None
+
+    role = Role.DENSE
+
+    @property
+    def needs_rows(self) -> bool:
+        return not self.window.kernel == self.window.stride == (1, 1)
+
+    @property
+    def macs(self) -> int:
+        return self.pixels * sum(part.weight.size for part in self.parts)
+
+    @property
+    def run(self) -> int:
+        return self.quantisation.run if self.quantisation else 1
+
+    def absorb_affine(self, scale: np.ndarray, shift: np.ndarray) -> bool:
+        self.bias = self.bias * scale + shift
+        for part in self.parts:
+            part.weight = part.weight * scale[:, None, None, None]
+        return True
+
+    def _run_starts(self) -> list[Indices]:
+        return [Indices(f"starts{number}", part.channels[:: self.run]) for number, part in enumerate(self.parts)]
+
+    def tile(self, layout: Layout) -> Tile:
+        rows = layout.strip_rows if self is layout.kernel.stages[-1].anchor else 1
+        vectors = layout.target.padded(self.channels) // layout.target.lanes
+        return best_tile(vectors, (rows, layout.size(self)[1]), layout.target, self.quantisation is not None)
+
+    @property
+    def finishes_pixels_first(self) -> bool:
+        """Or else each panel of weights passes over all pixels before the next one does."""
+        return sum(part.weight.nbytes for part in self.parts) <= L1_WEIGHTS
+
+    def settings(self, layout: Layout) -> object:
+        return self.finishes_pixels_first, [starts.settings() for starts in self._run_starts()]
+
+    def constants(self, layout: Layout) -> Constants:
+        packed, panel_width = {"bias": layout.per_channel(self.bias)}, self.tile(layout).vectors * layout.target.lanes
+        if self.quantisation:
+            packed["rescale"] = layout.per_channel(self.quantisation.rescale)
+        for number, (part, starts) in enumerate(zip(self.parts, self._run_starts(), strict=True)):
+            panels = layout.per_channel(part.weight).reshape(
+                -1, panel_width, *self.window.kernel, len(starts), self.run
+            )
+            packed |= {f"weight{number}": np.moveaxis(panels, 1, -2), **starts.constants()}
+        return packed
+
+    def _product(self, value: hl.Expr, weight: hl.Expr) -> hl.Expr:
+        if not self.quantisation:
+            return value * weight
+        if weight.type().bits() == 8:  # the form that Halide turns into a dot product
+            return hl.i32(hl.i16(value) * hl.i16(weight))
+        return hl.i32(value) * hl.i32(weight)
+
+    def define(self, pipeline: Pipeline, *values: hl.Expr) -> hl.Expr:
+        panel_width, bias = self.tile(pipeline.layout).vectors * pipeline.target.lanes, pipeline.constants[self, "bias"]
+        sums, domains = hl.Func("sums"), []
+        sums[c, x, y, panel] = hl.i32(0) if self.quantisation else bias[panel * panel_width + c]
+        for number, (source, starts) in enumerate(zip(self.inputs, self._run_starts(), strict=True)):
+            domain = hl.RDom([(0, self.run), (0, len(starts)), *((0, side) for side in self.window.kernel[::-1])])
+            in_run, run, column, row = domain.x, domain.y, domain.z, domain.w
+            stored = pipeline.geometry(source)[0][0]
+            channel = starts.below(stored - self.run + 1, pipeline, self, run) + in_run
+            value = pipeline.funcs[source][channel, self.window.tap(x, column, 1), self.window.tap(y, row, 0)]
+            weight = pipeline.constants[self, f"weight{number}"][in_run, c, run, column, row, panel]
+            sums[c, x, y, panel] += self._product(value, weight)
+            domains.append(domain)
+        pipeline.inner[self] = sums, domains
+        total = sums[c % panel_width, x, y, c // panel_width]
+        return hl.f32(total) * pipeline.constants[self, "rescale"][c] + bias[c] if self.quantisation else total
+
+    def schedule(self, pipeline: Pipeline, func: hl.Func) -> None:
+        target, tile, (sums, domains) = pipeline.target, self.tile(pipeline.layout), pipeline.inner[self]
+        func.split(c, c, ci, tile.vectors * target.lanes)
+        func.split(x, x, xi, tile.columns, SHIFT).split(y, y, yi, tile.rows, SHIFT)
+        tile_loops = (c, x, y) if self.finishes_pixels_first else (x, y, c)
+        func.reorder(ci, xi, yi, *tile_loops).never_partition([x, y])
+        sums.compute_at(func, tile_loops[0]).store_in(hl.MemoryType.Register)
+        unroll_vectors(func, target.lanes, ci).unroll(xi).unroll(yi)
+        unroll_vectors(sums, target.lanes).unroll(x).unroll(y)
+        for number, (domain, starts) in enumerate(zip(domains, self._run_starts(), strict=True)):
+            in_run, run, column, row = domain.x, domain.y, domain.z, domain.w
+            update = sums.update(number).reorder(in_run, c, x, y, run, column, row)
+            unroll_vectors(update, target.lanes).unroll(x).unroll(y)
+            if self.run > 1:
+                update.atomic().vectorize(in_run)
+            if len(starts) <= 4:  # the image's colours: too short a loop to repay its branch
+                update.unroll(run)
+            elif tile.vectors == 1 and 1 < self.window.kernel[1] <= MOST_UNROLLED_TAPS:
+                update.reorder(column, x, y, run).unroll(column)  # loads set its pace, and neighbours can share them
+            elif len(starts) % 2 == 0 and target.registers > 16:  # with fewer, the longer body spills
+                update.unroll(run, 2)

@@ -1,0 +1,130 @@
+"""Copies, for when the channels or the elements of a tensor are not where its reader needs them."""
+
+from dataclasses import dataclass
+
+import halide as hl
+import numpy as np
+
+from compress.runtimes.native.node import Constants, Node, Role
+from compress.runtimes.native.operators.indices import Indices
+from compress.runtimes.native.pipeline import GUARD, SHIFT, Layout, Pipeline, c, x, xi, y
+from compress.runtimes.native.targets import Target
+
+PIXELS_TOGETHER = 8  # which share the look-up of each channel's place
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class Gather(Node):
+    """Whole channels of each input. Those that nothing is written to are zero."""
+
+    moves: list[tuple[np.ndarray, np.ndarray]]  # for each input: the channels to read, and where to write them
+
+    role = Role.COPY
+
+    def _indices(self) -> list[tuple[Indices, Indices]]:
+        return [
+            (Indices(f"read{number}", read), Indices(f"write{number}", write))
+            for number, (read, write) in enumerate(self.moves)
+        ]
+
+    def settings(self, layout: Layout) -> object:
+        return [each.settings() for pair in self._indices() for each in pair]
+
+    def constants(self, layout: Layout) -> Constants:
+        return {name: table for pair in self._indices() for each in pair for name, table in each.constants().items()}
+
+    def define(self, pipeline: Pipeline, *values: hl.Expr) -> hl.Func:
+        copy, domains = hl.Func("gather"), []
+        copy[c, x, y] = hl.f32(0)
+        for source, (read, write) in zip(self.inputs, self._indices(), strict=True):
+            domains.append(domain := hl.RDom([(0, len(read))]))
+            value = pipeline.funcs[source][read.below(source.channels, pipeline, self, domain.x), x, y]
+            copy[write.below(self.channels, pipeline, self, domain.x), x, y] = value
+        pipeline.inner[self] = copy, domains
+        return hl.lambda_func(c, x, y, copy[c, x, y])
+
+    def schedule(self, pipeline: Pipeline, func: hl.Func) -> None:
+        """A few pixels are put together at a time. Runs of channels move as vectors."""
+        lanes, (copy, domains) = pipeline.target.lanes, pipeline.inner[self]
+        channels, width, _ = pipeline.geometry(self)[0]
+        func.split(x, x, xi, min(PIXELS_TOGETHER, width), SHIFT).reorder(c, xi, x).never_partition([x])
+        if self.planar and self.pixels > 1:
+            func.unroll(xi).reorder(xi, c)
+        else:
+            func.vectorize(c, min(lanes, channels), SHIFT)
+        copy.compute_at(func, x).align_bounds(c, lanes).vectorize(c, lanes)
+        for number, (source, (read, write)) in enumerate(zip(self.inputs, self._indices(), strict=True)):
+            update = copy.update(number).unroll(x)
+            if read.is_run and write.is_run and not source.planar:
+                update.vectorize(domains[number].x, lanes, GUARD)
+            else:
+                update.reorder(x, domains[number].x)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Elements of a tensor, as the sums of a row's and a column's (pixel, channel)."""
+
+    rows: np.ndarray
+    columns: np.ndarray
+
+    def addresses(self, name: str, node: Node, target: Target) -> tuple[Indices, Indices]:
+        strides = (1, node.pixels) if node.planar else (node.pitch(target), 1)
+        return Indices(f"{name}_rows", self.rows @ strides), Indices(f"{name}_columns", self.columns @ strides)
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class Remap(Node):
+    """Any elements of each input, to any places. Reshapes, transposes, crops and reflections all come to this."""
+
+    moves: list[tuple[Grid, Grid]]  # for each input: the elements to read, and where to write them
+
+    role = Role.COPY
+    uses_addresses = True
+
+    def _indices(self, target: Target) -> list[tuple[Indices, ...]]:
+        """For each input: the rows and the columns to read, then those to write."""
+        return [
+            (*read.addresses(f"read{number}", source, target), *write.addresses(f"write{number}", self, target))
+            for number, (source, (read, write)) in enumerate(zip(self.inputs, self.moves, strict=True))
+        ]
+
+    def settings(self, layout: Layout) -> object:
+        return [each.settings() for own in self._indices(layout.target) for each in own]
+
+    def constants(self, layout: Layout) -> Constants:
+        indices = (each for own in self._indices(layout.target) for each in own)
+        return {name: table for each in indices for name, table in each.constants().items()}
+
+    def define(self, pipeline: Pipeline, *values: hl.Expr) -> hl.Func:
+        def address(node: Node, rows: Indices, columns: Indices, domain: hl.RDom) -> hl.Expr:
+            ((count,), _) = pipeline.geometry(node)
+            total = rows.at(pipeline, self, domain.y) + columns.at(pipeline, self, domain.x)
+            return hl.unsafe_promise_clamped(total, 0, count - 1)
+
+        copy, domains = hl.Func("remap"), []
+        # Stale bytes in the channels that only fill a vector could be denormal, and slow its readers.
+        copy[c] = hl.f32(0) if self._has_filling(pipeline.target) else hl.undef(hl.Float(32))
+        for source, indices in zip(self.inputs, self._indices(pipeline.target), strict=True):
+            read_rows, read_columns, write_rows, write_columns = indices
+            domains.append(domain := hl.RDom([(0, len(read_columns)), (0, len(read_rows))]))
+            value = pipeline.funcs[source][address(source, read_rows, read_columns, domain)]
+            copy[address(self, write_rows, write_columns, domain)] = value
+        pipeline.inner[self] = domains
+        return copy
+
+    def _has_filling(self, target: Target) -> bool:
+        return not self.planar and target.padded(self.channels) != self.channels
+
+    def schedule(self, pipeline: Pipeline, func: hl.Func) -> None:
+        lanes, inner_row = pipeline.target.lanes, hl.RVar("inner_row")
+        if self._has_filling(pipeline.target):
+            func.vectorize(c, lanes)
+        for number, (_, read_columns, _, write_columns) in enumerate(self._indices(pipeline.target)):
+            domain = pipeline.inner[self][number]
+            column, row = domain.x, domain.y
+            update = func.update(number).allow_race_conditions()  # no element is written twice
+            if read_columns.is_run and write_columns.is_run and len(read_columns) > 1:
+                update.vectorize(column, min(lanes, len(read_columns)), GUARD)
+            else:  # a transposition, in blocks that stay in cache
+                update.split(row, row, inner_row, lanes, GUARD).reorder(inner_row, column, row)

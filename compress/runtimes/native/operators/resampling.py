@@ -1,0 +1,104 @@
+"""Operators that only read their input at other places: padding, resizing, and one channel spread over many."""
+
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+from typing import Literal
+
+import halide as hl
+import numpy as np
+
+from compress.runtimes.native.node import Constants, Node, Role, Size
+from compress.runtimes.native.pipeline import SHIFT, Layout, Pipeline, c, x, y
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class Pad(Node):
+    """Zeros around the input, which starts at `padding`. It may be cut short after that, to this node's size."""
+
+    padding: Size
+
+    role = Role.LIGHT
+
+    @property
+    def needs_rows(self) -> bool:
+        return True
+
+    def settings(self, layout: Layout) -> object:
+        return self.padding
+
+    def define(self, pipeline: Pipeline, *values: hl.Expr) -> hl.Expr:
+        top, left = self.padding
+        value, column_inside, row_inside = pipeline.read_clamped(self.inputs[0], x - left, y - top)
+        return hl.select(column_inside, hl.likely(hl.select(row_inside, value, 0)), 0)
+
+    def schedule(self, pipeline: Pipeline, func: hl.Func) -> None:
+        if self.planar:
+            func.reorder_storage(x, y, c).vectorize(x, min(pipeline.target.lanes, self.shape[1]), SHIFT)
+            return
+        pipeline.vectorise_channels(func)
+        left, width = self.padding[1], self.inputs[0].shape[1]
+        has_border, has_inside = left > 0 or self.shape[1] > width, min(width, self.shape[1] - left) > 1
+        if has_border and has_inside:  # Halide insists on finding both parts
+            func.always_partition([x])
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class Upsample(Node):
+    function: Literal["nearest", "bilinear"]
+    align_corners: bool
+
+    role = Role.LIGHT
+
+    @property
+    def needs_rows(self) -> bool:
+        return True
+
+    def settings(self, layout: Layout) -> object:
+        return self.function
+
+    def _sample_points(self, axis: int) -> np.ndarray:
+        old, new = self.inputs[0].shape[axis], self.shape[axis]
+        if self.function == "nearest":  # in PyTorch's own precision, which decides the ties
+            return np.floor(np.arange(new, dtype=np.float32) * np.float32(old / new))
+        if self.align_corners:
+            return np.linspace(0, old - 1, new)
+        return ((np.arange(new) + 0.5) * old / new - 0.5).clip(0)
+
+    def constants(self, layout: Layout) -> Constants:
+        """For each position of each axis: its two neighbours in the input, and the share of the second."""
+        tables = {}
+        for axis, name in enumerate(("rows", "columns")):
+            before, share = np.divmod(self._sample_points(axis), 1)
+            tables[name] = np.minimum([before, before + 1], self.inputs[0].shape[axis] - 1).astype(np.int32)
+            tables[f"{name}_share"] = share.astype(np.float32)
+        return tables
+
+    def _taps(self, pipeline: Pipeline, name: str, position: hl.Var, extent: int) -> list[tuple[hl.Expr, hl.Expr]]:
+        table, share = pipeline.constants[self, name], pipeline.constants[self, f"{name}_share"][position]
+        before, after = (hl.unsafe_promise_clamped(table[position, side], 0, extent - 1) for side in (0, 1))
+        return [(before, 1 - share), (after, share)] if self.function == "bilinear" else [(before, 1)]
+
+    def define(self, pipeline: Pipeline, *values: hl.Expr) -> hl.Expr:
+        source, (height, width) = pipeline.funcs[self.inputs[0]], self.inputs[0].size
+
+        def along_row(row: hl.Expr) -> hl.Expr:
+            taps = self._taps(pipeline, "columns", x, width)
+            return reduce(add, (source[c, column, row] * share for column, share in taps))
+
+        return reduce(add, (along_row(row) * share for row, share in self._taps(pipeline, "rows", y, height)))
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class Spread(Node):
+    """Every channel is the input's `channel`."""
+
+    channel: int
+
+    role = Role.LIGHT
+
+    def settings(self, layout: Layout) -> object:
+        return self.channel
+
+    def define(self, pipeline: Pipeline, *values: hl.Expr) -> hl.Expr:
+        return pipeline.funcs[self.inputs[0]][self.channel, x, y]

@@ -1,0 +1,129 @@
+"""A kernel as Halide functions of (channel, column, row), and the helpers that operators build them with."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import halide as hl
+import numpy as np
+
+from compress.runtimes.native.fusion import Kernel, Stage
+from compress.runtimes.native.node import Node, Role, Size
+from compress.runtimes.native.targets import CACHE_LINE, Target
+
+c, x, y = map(hl.Var, ("c", "x", "y"))
+ci, xi, yi, lane = map(hl.Var, ("ci", "xi", "yi", "lane"))
+SHIFT = hl.TailStrategy.ShiftInwards  # the last tile overlaps the one before, so that none is partial
+GUARD = hl.TailStrategy.GuardWithIf
+ROUND_UP = hl.TailStrategy.RoundUp
+STRIP_PIXELS = 48  # enough to repay reading a panel of weights
+Extents = tuple[int, ...]  # the innermost first, as Halide has them
+
+
+def halide_type(dtype: np.dtype) -> hl.Type:
+    return {"f": hl.Float, "i": hl.Int, "u": hl.UInt}[dtype.kind](8 * dtype.itemsize)
+
+
+def unroll_vectors(loop: Any, lanes: int, var: hl.Var = c) -> Any:
+    """The loop over `var` as whole vectors, written out in straight-line code."""
+    return loop.split(var, var, lane, lanes, ROUND_UP).vectorize(lane).unroll(var)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a kernel's tensors are laid out and walked on a target. It is known before any Halide function is made."""
+
+    kernel: Kernel
+    target: Target
+
+    @cached_property
+    def flat(self) -> bool:
+        return not any(node.needs_rows for node in self.kernel.nodes)
+
+    def size(self, node: Node) -> Size:
+        return (1, node.pixels) if self.flat else node.size
+
+    @cached_property
+    def strip_rows(self) -> int:
+        """Rows of the output that are finished together."""
+        height, width = self.kernel.output.size
+        if self.flat or self.kernel.stages[-1].role is not Role.DENSE:
+            return 1
+        enough = (rows for rows in (1, 2, 4) if height % rows == 0 and rows * width >= STRIP_PIXELS)
+        return next(enough, 2 - height % 2)
+
+    def geometry(self, node: Node) -> tuple[Extents, Extents]:
+        """The extents and strides of a stored tensor."""
+        (height, width), pitch = self.size(node), node.pitch(self.target)
+        if node.planar:
+            return (node.channels, width, height), (node.pixels, 1, width)
+        return (self.target.padded(node.channels), width, height), (1, pitch, pitch * width)
+
+    def per_channel(self, values: np.ndarray) -> np.ndarray:
+        """With zeros for the channels that only fill the last vectors."""
+        filling = self.target.padded(len(values)) - len(values)
+        return np.pad(values, [(0, filling)] + [(0, 0)] * (values.ndim - 1))
+
+    @cached_property
+    def constants(self) -> dict[tuple[Node, str], np.ndarray]:
+        return {(node, name): array for node in self.kernel.nodes for name, array in node.constants(self).items()}
+
+
+def _fix(buffer: Any, extents: Extents, strides: Extents, aligned: bool) -> None:
+    """Shapes are constants, so every address is one too."""
+    for axis, (extent, stride) in enumerate(zip(extents, strides, strict=True)):
+        buffer.dim(axis).set_bounds(0, extent).set_stride(stride)
+    if aligned:
+        buffer.set_host_alignment(CACHE_LINE)
+
+
+def _buffer(dtype: np.dtype, extents: Extents, strides: Extents = (), aligned: bool = True) -> hl.ImageParam:
+    buffer = hl.ImageParam(halide_type(dtype), len(extents))
+    _fix(buffer, extents, strides or tuple(np.cumprod([1, *extents[:-1]]).tolist()), aligned)
+    return buffer
+
+
+class Pipeline:
+    """Constants are arguments, so only their shapes are compiled in."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self.target, kernel = layout, layout.target, layout.kernel
+        self.constants = {key: _buffer(array.dtype, array.shape[::-1]) for key, array in layout.constants.items()}
+        self.inner: dict[Node, Any] = {}  # what an operator's define() leaves for its schedule()
+        self.funcs: dict[Node, Any] = {
+            node: _buffer(node.dtype, *self.geometry(node), aligned=not node.planar) for node in kernel.inputs
+        }
+        self.arguments = [*self.funcs.values(), *self.constants.values()]
+        for stage in kernel.stages:
+            self.funcs[stage.root] = self._define(stage)
+        self.output = self.funcs[kernel.output]
+        _fix(self.output.output_buffer(), *self.geometry(kernel.output), aligned=not kernel.output.planar)
+
+    def geometry(self, node: Node) -> tuple[Extents, Extents]:
+        """An operator that works out addresses for itself sees each tensor as one run of memory."""
+        if getattr(self.layout.kernel.output, "uses_addresses", False):
+            return (node.nbytes(self.target) // node.dtype.itemsize,), (1,)
+        return self.layout.geometry(node)
+
+    def _define(self, stage: Stage) -> hl.Func:
+        if stage.role is Role.COPY:
+            return stage.root.define(self)
+        values = {
+            source.root: self.funcs[source.root][(c, 0, 0) if source.root.pixels == 1 else (c, x, y)]
+            for source in stage.sources
+        }
+        for node in stage.nodes:
+            operands = [values[source] for source in node.inputs] if node.role is Role.ELEMENTWISE else []
+            values[node] = node.define(self, *operands)
+        func = hl.Func(stage.kind)
+        func[c, x, y] = values[stage.root]
+        return func
+
+    def read_clamped(self, source: Node, column: hl.Expr, row: hl.Expr) -> tuple[hl.Expr, hl.Expr, hl.Expr]:
+        """The nearest value inside `source`, and whether the column and the row are inside already."""
+        height, width = source.size
+        value = self.funcs[source][c, hl.clamp(hl.likely(column), 0, width - 1), hl.clamp(row, 0, height - 1)]
+        return value, (column >= 0) & (column < width), (row >= 0) & (row < height)
+
+    def vectorise_channels(self, func: hl.Func) -> None:
+        func.align_bounds(c, self.target.lanes).vectorize(c, self.target.lanes, ROUND_UP)

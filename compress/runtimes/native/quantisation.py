@@ -1,0 +1,130 @@
+"""int8: dense convolutions take 8-bit activations and weights, and sum them in 32 bits.
+
+An activation x is stored as a level from 0 to 255, with a step and a zero point for each channel:
+
+    x ≈ step · (level − zero)
+
+The steps fold into the weights, which are then rounded with one scale for each output channel, so that
+
+    Σ w·x ≈ rescale · Σ integer·level − rescale · Σ integer·zero,    where integer = round(w · step / rescale).
+
+The second sum is a constant, and joins the bias.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor, nn
+
+from compress.graph.ops import Op
+from compress.graph.trace import trace
+from compress.runtimes.native.lowering.decompositions import Decompositions
+from compress.runtimes.native.node import Node, ordered, users_of
+from compress.runtimes.native.operators.convolution import Conv, Part, Quantisation, Statistics
+from compress.runtimes.native.operators.elementwise import Affine, Quantise, Unary
+from compress.runtimes.native.passes import fold_affines
+from compress.runtimes.native.targets import Target
+
+LEVELS, LARGEST_WEIGHT = 255, 127
+CEILINGS = {"relu": np.inf, "relu6": 6.0}  # of the activations whose work the limits of a grid can do
+
+
+def calibrate(model: nn.Module, images: Tensor) -> dict[int, Statistics]:
+    """What each dense layer reads, by the number of its operator. One image at a time, to spare memory."""
+    seen: dict[int, Statistics] = {}
+
+    def observe(op: Op, x: Tensor) -> None:
+        if op.depthwise:
+            return
+        values = x.reshape(-1, x.shape[-1]).T if op.kind == "linear" else x.transpose(0, 1).flatten(1)
+        low, high, mean = (each.numpy() for each in (values.amin(1), values.amax(1), values.mean(1) / len(images)))
+        if old := seen.get(op.number):
+            low, high, mean = np.minimum(old.low, low), np.maximum(old.high, high), old.mean + mean
+        seen[op.number] = Statistics(low, high, mean)
+
+    for image in images.split(1):
+        trace(model, image, observe=observe, rewrite=Decompositions())
+    return seen
+
+
+@dataclass(frozen=True)
+class Grid:
+    step: np.ndarray
+    zero: np.ndarray
+
+    @classmethod
+    def covering(cls, low: np.ndarray, high: np.ndarray) -> "Grid":
+        """A channel's step is the geometric mean of its own and the widest channel's, as in SmoothQuant.
+
+        Its own would clip unseen values and, once folded into the weights, spread their range. The widest would waste
+        levels. The ranges must include 0, so that padding is exact.
+        """
+        widest = max(float((high - low).max()), 1e-6)
+        own = np.maximum(high - low, widest / 256)
+        return cls(np.sqrt(own * widest) / LEVELS, np.rint(-LEVELS * low / own))
+
+
+def _grids(convs: list[Conv]) -> dict[Node, Grid]:
+    """A tensor has one grid, however many convolutions read parts of it."""
+    ranges: dict[Node, np.ndarray] = {}
+    for conv in convs:
+        for source, part in zip(conv.inputs, conv.parts, strict=True):
+            assert part.statistics
+            low, high = ranges.setdefault(source, np.zeros((2, source.channels)))
+            np.minimum.at(low, part.channels, part.statistics.low)
+            np.maximum.at(high, part.channels, part.statistics.high)
+    return {source: Grid.covering(*own) for source, own in ranges.items()}
+
+
+def _levels(source: Node, grid: Grid, alone: bool, target: Target) -> Node:
+    """If nothing else reads a ReLU, the grid's own limits do its work, and the scale can fold into the layer before."""
+    highest = np.full(source.channels, float(LEVELS))
+    if alone and isinstance(source, Unary) and source.function in CEILINGS:
+        highest = np.minimum(highest, CEILINGS[source.function] / grid.step + 0.5)
+        (source,) = source.inputs
+    scale, shift = np.float32(1 / grid.step), np.float32(grid.zero + 0.5)
+    scaled = Affine(inputs=[source], shape=source.shape, layer=source.layer, scale=scale, shift=shift)
+    dtype = np.dtype(target.activations)
+    return Quantise(inputs=[scaled], shape=source.shape, layer=source.layer, dtype=dtype, highest=np.float32(highest))
+
+
+def _in_whole_runs(part: Part, grid: Grid, run: int) -> tuple[Part, np.ndarray]:
+    """The part with the steps folded in, widened to aligned runs by weights of zero; and its channels' mean levels."""
+    assert part.statistics
+    channels = (np.unique(part.channels // run)[:, None] * run + np.arange(run)).ravel()
+    places, steps = np.searchsorted(channels, part.channels), grid.step[part.channels]
+    weight, mean = np.zeros((*part.weight.shape[:3], len(channels))), np.zeros(len(channels))
+    np.add.at(weight.T, places, (part.weight * steps).T)  # a view may hold a channel twice
+    mean[places] = part.statistics.mean / steps
+    return Part(channels, weight), mean
+
+
+def _round_weights(conv: Conv, grids: list[Grid], target: Target) -> None:
+    widened = [_in_whole_runs(part, grid, target.dot) for part, grid in zip(conv.parts, grids, strict=True)]
+    largest = np.max([np.abs(part.weight).max(axis=(1, 2, 3)) for part, _ in widened], axis=0)
+    rescale = largest.clip(1e-20) / LARGEST_WEIGHT
+    bias, conv.parts = conv.bias.astype(np.float64), []
+    for (part, mean), grid in zip(widened, grids, strict=True):
+        exact = part.weight / rescale[:, None, None, None]
+        integers = np.rint(exact)
+        stored_zero = grid.zero.take(part.channels, mode="clip") - target.offset
+        mean_rounding_error = (integers - exact) @ mean  # which the bias can make up for
+        bias -= rescale * (integers @ stored_zero + mean_rounding_error).sum(axis=(1, 2))
+        conv.parts.append(Part(part.channels, integers.astype(target.weights)))
+    conv.bias, conv.quantisation = np.float32(bias), Quantisation(np.float32(rescale), target.dot)
+
+
+def quantise(outputs: list[Node], target: Target) -> list[Conv]:
+    """In place: every convolution that has statistics, but for those that read the image. Returns them."""
+    nodes = ordered(outputs)
+    convs = [node for node in nodes if isinstance(node, Conv) and node.parts[0].statistics]
+    convs = [conv for conv in convs if not any(source.planar for source in conv.inputs)]
+    users, grids = users_of(nodes), _grids(convs)
+    levels = {source: _levels(source, grid, set(users[source]) <= set(convs), target) for source, grid in grids.items()}
+    grids_read = {conv: [grids[source] for source in conv.inputs] for conv in convs}
+    for conv in convs:
+        conv.inputs = [levels[source] for source in conv.inputs]
+    fold_affines(outputs)
+    for conv in convs:
+        _round_weights(conv, grids_read[conv], target)
+    return convs

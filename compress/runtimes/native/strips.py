@@ -1,0 +1,88 @@
+"""The outer loops of a kernel: strips of its output, their threads, and the buffers between its stages."""
+
+from math import ceil
+
+import halide as hl
+
+from compress.runtimes.native.fusion import Stage
+from compress.runtimes.native.node import Role
+from compress.runtimes.native.operators.convolution import Conv
+from compress.runtimes.native.pipeline import GUARD, Layout, Pipeline, c, x, y
+
+strip, task = hl.Var("strip"), hl.Var("task")
+STACK_BYTES = 128 << 10
+BLOCK_BYTES = 192 << 10  # of inputs, which stay in the second-level cache while every panel of weights passes over them
+PARALLEL_MACS = 200_000  # less work than this costs more to share out than to do
+
+
+def _rows_held(layout: Layout, stage: Stage) -> int:
+    """The rows of `stage` that one strip of the output needs."""
+    if stage is layout.kernel.stages[-1]:
+        return layout.strip_rows
+    (reader,) = stage.readers
+    rows, window = _rows_held(layout, reader), reader.window_on(stage)
+    return window.span(rows, 0) if window else rows
+
+
+def _strips_of_pixels(pipeline: Pipeline, last: Stage, threads: int) -> None:
+    """In a flat kernel, a strip is a block of whole tiles."""
+    layout, output, conv = pipeline.layout, pipeline.output, last.lead if isinstance(last.lead, Conv) else None
+    last.lead.schedule(pipeline, output)
+    tiles = last.root.pixels / (conv.tile(layout).columns if conv else 1)
+    read = sum(source.root.nbytes(layout.target) for source in last.sources)
+    blocks = max(1, round(read / BLOCK_BYTES / threads))  # for each thread
+    output.split(x, strip, x, ceil(tiles / blocks / threads), GUARD).split(strip, task, strip, blocks, GUARD)
+    output.reorder(*((x, y, c) if conv and not conv.finishes_pixels_first else (c, x, y)), strip, task)
+    output.never_partition([x, strip, task])
+
+
+def _strips_of_rows(pipeline: Pipeline, last: Stage, threads: int) -> None:
+    rows, output = pipeline.layout.strip_rows, pipeline.output
+    output.split(y, strip, y, rows).split(strip, task, strip, ceil(last.root.shape[0] / rows / threads), GUARD)
+    output.never_partition([strip, task])
+    last.lead.schedule(pipeline, output)
+
+
+def _buffer(pipeline: Pipeline, stage: Stage) -> None:
+    """Where an inner stage is computed and kept."""
+    layout, target, node, func = pipeline.layout, pipeline.target, stage.root, pipeline.funcs[stage.root]
+    if node.pixels == 1:
+        func.compute_root()
+    else:
+        func.compute_at(pipeline.output, strip).never_partition([y])
+    if not node.planar and (stage.anchor or node.pixels == 1):
+        func.bound(c, 0, target.padded(node.channels))
+    if node.pixels == 1:
+        return
+    if not node.planar:
+        func.bound_storage(c, node.pitch(target))
+    if layout.flat:
+        return
+    func.bound(x, 0, node.shape[1])
+    held = _rows_held(layout, stage)
+    if held > layout.strip_rows:  # windows overlap: keep the rows that the next strip needs again
+        held = 1 << (held - 1).bit_length()
+        func.store_at(pipeline.output, task).fold_storage(y, held)
+    else:
+        func.bound_storage(y, held)
+    small = node.nbytes(target) // node.shape[0] * held <= STACK_BYTES
+    func.store_in(hl.MemoryType.Stack if small else hl.MemoryType.Heap)
+
+
+def schedule(pipeline: Pipeline, threads: int) -> None:
+    kernel, output = pipeline.layout.kernel, pipeline.output
+    *inner, last = kernel.stages
+    for var, extent in zip((c, x, y), pipeline.geometry(last.root)[0], strict=False):
+        output.bound(var, 0, extent)
+    if last.role is Role.COPY:
+        last.lead.schedule(pipeline, output)
+        return
+    if sum(node.macs + node.pixels * node.channels for node in kernel.nodes) <= PARALLEL_MACS:
+        threads = 1
+    in_pixels = pipeline.layout.flat and last.root.pixels > 1
+    (_strips_of_pixels if in_pixels else _strips_of_rows)(pipeline, last, threads)
+    if threads > 1:
+        output.parallel(task)
+    for stage in inner:
+        stage.lead.schedule(pipeline, pipeline.funcs[stage.root])
+        _buffer(pipeline, stage)
