@@ -78,7 +78,9 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 def check_runs(forward: Callable[[Tensor], Any], example: Tensor) -> Any:
     try:
         return forward(example)
-    except (RuntimeError, TypeError, AssertionError) as error:
+    except UserError:
+        raise
+    except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
         shape = "×".join(map(str, example.shape))
         raise UserError(f"The model does not run on a {shape} input: {first_line(error)}. Check the size.") from error
 

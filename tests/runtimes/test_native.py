@@ -96,12 +96,12 @@ def test_the_avx2_target(tmp_path, precision, tolerance):
     x = torch.randn(8, 3, 45, 45)
     model = lively(compress.swap(classifier(ConvUnit(3, 16, 3, 2), Residual(16, 48), width=16), "ghost-pe", x), x)
     engine = build(Job(model, x, tmp_path, calibration=x, target="x86-64-avx2"), "native", precision).load()
-    assert error(engine.run(x.numpy()), model(x)) < tolerance
+    assert error(engine.run(x.numpy())[0], model(x)) < tolerance
 
 
 def test_an_unsupported_operator_is_named():
-    with pytest.raises(compress.UserError, match="no kernel for softplus in '1'"):
-        compress.compile(nn.Sequential(nn.Conv2d(3, 4, 1), nn.Softplus()), torch.randn(1, 3, 4, 4), "native")
+    with pytest.raises(compress.UserError, match="no kernel for hardshrink in '1'"):
+        compress.compile(nn.Sequential(nn.Conv2d(3, 4, 1), nn.Hardshrink()), torch.randn(1, 3, 4, 4), "native")
 
 
 def test_the_cache_is_used_and_a_damaged_entry_is_rebuilt(tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from compress.runtimes.native.pipeline import GUARD, SHIFT, Layout, Pipeline, c,
 from compress.runtimes.native.targets import Target
 
 PIXELS_TOGETHER = 8  # which share the look-up of each channel's place
+TRANSPOSED_ROWS = 16  # moved together, so that both sides use whole cache lines
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
@@ -97,34 +98,37 @@ class Remap(Node):
         return {name: table for each in indices for name, table in each.constants().items()}
 
     def define(self, pipeline: Pipeline, *values: hl.Expr) -> hl.Func:
-        def address(node: Node, rows: Indices, columns: Indices, domain: hl.RDom) -> hl.Expr:
-            ((count,), _) = pipeline.geometry(node)
-            total = rows.at(pipeline, self, domain.y) + columns.at(pipeline, self, domain.x)
+        def address(node: Node, rows: Indices, columns: Indices) -> hl.Expr:
+            (count,), _ = pipeline.geometry(node)
+            total = rows.at(pipeline, self, row) + columns.at(pipeline, self, column)
             return hl.unsafe_promise_clamped(total, 0, count - 1)
 
-        copy, domains = hl.Func("remap"), []
+        copy, runs = hl.Func("remap"), []
         # Stale bytes in the channels that only fill a vector could be denormal, and slow its readers.
         copy[c] = hl.f32(0) if self._has_filling(pipeline.target) else hl.undef(hl.Float(32))
         for source, indices in zip(self.inputs, self._indices(pipeline.target), strict=True):
             read_rows, read_columns, write_rows, write_columns = indices
-            domains.append(domain := hl.RDom([(0, len(read_columns)), (0, len(read_rows))]))
-            value = pipeline.funcs[source][address(source, read_rows, read_columns, domain)]
-            copy[address(self, write_rows, write_columns, domain)] = value
-        pipeline.inner[self] = domains
+            in_runs = read_columns.is_run and write_columns.is_run and len(read_columns) > 1
+            block = 1 if in_runs else min(TRANSPOSED_ROWS, len(read_rows))
+            domain = hl.RDom([(0, block), (0, len(read_columns)), (0, -(-len(read_rows) // block))])
+            row, column = hl.min(domain.z * block, len(read_rows) - block) + domain.x, domain.y
+            copy[address(self, write_rows, write_columns)] = pipeline.funcs[source][
+                address(source, read_rows, read_columns)
+            ]
+            runs.append((column, len(read_columns)) if in_runs else None)
+        pipeline.inner[self] = runs
         return copy
 
     def _has_filling(self, target: Target) -> bool:
         return not self.planar and target.padded(self.channels) != self.channels
 
     def schedule(self, pipeline: Pipeline, func: hl.Func) -> None:
-        lanes, inner_row = pipeline.target.lanes, hl.RVar("inner_row")
+        lanes = pipeline.target.lanes
         if self._has_filling(pipeline.target):
             func.vectorize(c, lanes)
-        for number, (_, read_columns, _, write_columns) in enumerate(self._indices(pipeline.target)):
-            domain = pipeline.inner[self][number]
-            column, row = domain.x, domain.y
-            update = func.update(number).allow_race_conditions()  # no element is written twice
-            if read_columns.is_run and write_columns.is_run and len(read_columns) > 1:
-                update.vectorize(column, min(lanes, len(read_columns)), GUARD)
-            else:  # a transposition, in blocks that stay in cache
-                update.split(row, row, inner_row, lanes, GUARD).reorder(inner_row, column, row)
+        for number, run in enumerate(pipeline.inner[self]):
+            if run:  # no place is written twice, which Halide cannot see through the tables
+                column, length = run
+                func.update(number).allow_race_conditions().vectorize(column, min(lanes, length), GUARD)
+            else:
+                func.update(number).unscheduled()
