@@ -15,20 +15,19 @@ from compress.engines import Agreement, Artefact
 from compress.errors import UserError, check_choice
 from compress.files import check_free, staged
 from compress.methods import stack_batches
-from compress.outputs import names
+from compress.models.onnx_metadata import CARD_FIELDS
 from compress.runtimes.base import Job, Unsupported
 from compress.runtimes.building import failures_refused
-from compress.runtimes.onnx_export import METADATA, export_onnx
+from compress.runtimes.onnx_source import write_onnx
 
 
 def _for_any_batch(job: Job) -> Path | None:
     """An ONNX file with an open batch size, if it matches PyTorch at another size than it was traced at."""
     if not job.reference.larger_batch:
         return None
-    path = job.new_path(".onnx")
     try:
         with failures_refused("onnxruntime"):
-            export_onnx(job.model, job.example, names(job.outputs), path, any_batch=True)
+            path = write_onnx(job, any_batch=True)
             run = runtimes.build(job, "onnxruntime", "fp32")._replace(path=str(path)).load().run
             job.reference.check(run, "onnxruntime")
             return None if job.reference.difference(run, *job.reference.larger_batch) else path
@@ -57,7 +56,7 @@ def _openvino(job: Job, artefact: Artefact, out: Path) -> None:
         scratch.mkdir()
         for file in (graph, weights):
             shutil.copyfile(file, scratch / f"model{file.suffix}")
-        (scratch / "model.json").write_text(card_of(job.model).model_dump_json(include=METADATA), encoding="utf-8")
+        (scratch / "model.json").write_text(card_of(job.model).model_dump_json(include=CARD_FIELDS), encoding="utf-8")
 
 
 def _c(job: Job, artefact: Artefact, out: Path) -> None:

@@ -48,6 +48,7 @@ def _builds(
         return {
             "artefact": artefact._replace(engine=engine, path=inside[0], agreement=None),
             "file_bytes": file_bytes(artefact),
+            "agreement": artefact.agreement and artefact.agreement._asdict(),
             **needs,
         }
 

@@ -59,7 +59,7 @@ def to_onnx(
     options |= {"dynamo": False, "opset_version": OPSET, "do_constant_folding": fold}
     rewrites = _Rewrites(len(example) if any_batch else None)
     try:
-        with warnings.catch_warnings(action="ignore"), rewrites, _flattened(model):
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"), rewrites, _flattened(model):
             torch.onnx.export(model, (example.clone(),), buffer, **options)  # type: ignore[arg-type]
     except RuntimeError as error:
         raise UserError(f"This model cannot be exported to ONNX: {first_line(error)}.") from error

@@ -15,13 +15,11 @@ from compress.engines import Agreement, Artefact, Engine
 from compress.errors import UserError
 from compress.graph.copying import copy_model
 from compress.graph.trace import check_runs
-from compress.outputs import leaves, map_leaves, names, rebuild
+from compress.outputs import leaves, map_leaves, rebuild
 from compress.runtimes import Unsupported as Unsupported
-from compress.runtimes.onnx_export import export_onnx
+from compress.runtimes.onnx_source import TINY, is_quantised, write_onnx
 from compress.runtimes.reference import Reference
 from compress.timing.machine import instruction_sets
-
-TINY = 1e-20  # a weight this small changes no output, but its products can be denormal, which CPUs are slow on
 
 
 @dataclass(frozen=True)
@@ -73,6 +71,7 @@ class Job:
     target: str = "host"  # the CPU that native code is for
     portable: bool = False  # the peers' files will run on other CPUs
     keep_answers: bool = True  # False for timing random weights, whose layers int8 has no reason to leave in float
+    given: nn.Module = field(init=False)  # the caller's own model, of which `model` becomes a prepared copy
     outputs: Any = field(init=False)  # what the model returns for `example`, as arrays
     reference: Reference = field(init=False)
     artefacts: dict[tuple[str, str, str], Artefact] = field(init=False)  # by runtime, precision and target
@@ -82,6 +81,7 @@ class Job:
     def __post_init__(self) -> None:
         if self.threads < 1:
             raise UserError(f"threads must be at least 1, not {self.threads}.")
+        self.given = self.model
         self.model = copy_model(self.model).to("cpu", torch.float32, memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
         self.example = torch.as_tensor(self.example).detach().to("cpu", torch.float32).contiguous()
         for value in self.model.state_dict().values():
@@ -94,7 +94,8 @@ class Job:
                 "of tensors."
             )
         self._fit_card()
-        self.reference, self.artefacts, self.products = Reference(self.model, self.example, self.outputs), {}, {}
+        self.reference = Reference(self.model, self.example, self.outputs, quantised=is_quantised(self.model))
+        self.artefacts, self.products = {}, {}
         self.folder.mkdir(parents=True, exist_ok=True)
 
     def _fit_card(self) -> None:
@@ -124,9 +125,7 @@ class Job:
     def onnx(self) -> Path:
         """The fp32 model with fixed shapes, which runtimes optimise best."""
         if "onnx" not in self.products:
-            path = self.new_path(".onnx")
-            export_onnx(self.model, self.example, names(self.outputs), path, any_batch=False)
-            self.products["onnx"] = path
+            self.products["onnx"] = write_onnx(self, any_batch=False)
         return self.products["onnx"]
 
     @property

@@ -16,6 +16,7 @@ from compress.errors import UserError, first_line
 from compress.methods import stack_batches
 from compress.runtimes import RUNTIMES, Unsupported, check_settings, default_runtime, int8, require
 from compress.runtimes.base import Compiled, Job
+from compress.runtimes.onnx_source import is_quantised
 
 
 @contextlib.contextmanager
@@ -45,7 +46,7 @@ def draft(job: Job, runtime: str, precision: str) -> Artefact:
 
 
 def _checked(job: Job, runtime: str, precision: str, module: ModuleType) -> Artefact:
-    if precision == "fp32":
+    if precision == "fp32" or is_quantised(job.model):
         artefact = module.build(job)
         job.reference.check(artefact.load().run, runtime)
         return artefact

@@ -19,10 +19,12 @@ from torch import nn
 from compress.engines import Artefact, Engine
 from compress.graph.layout import lay_out
 from compress.outputs import leaves
-from compress.runtimes.base import Job
+from compress.runtimes.base import Job, Unsupported
 
 
 def engine(model: nn.Module, shape: tuple[int, ...], threads: int) -> Engine:
+    if operators := getattr(model, "unsupported", None):
+        raise Unsupported(f"The torch runtime cannot run this ONNX file's {operators}. Use onnxruntime or openvino.")
     layout = lay_out(model, torch.zeros(shape))
 
     @torch.inference_mode()

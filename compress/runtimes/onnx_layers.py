@@ -8,14 +8,25 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper, numpy_helper, version_converter
 
 from compress.runtimes import ort
 from compress.runtimes.base import Job
 from compress.runtimes.reference import Run
 
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+LEAST_OPSET = 13
 TAIL = "outputs"  # the layer that holds what comes after the last weights
+
+
+def quantisable(job: Job) -> Path:
+    """The job's ONNX file, in an operator set that has scales by channel."""
+    proto = onnx.load(job.onnx)
+    if all(opset.version >= LEAST_OPSET for opset in proto.opset_import if opset.domain in ("", "ai.onnx")):
+        return job.onnx
+    path = job.new_path(".onnx")
+    onnx.save(version_converter.convert_version(proto, LEAST_OPSET), path)
+    return path
 
 
 class Grid(NamedTuple):

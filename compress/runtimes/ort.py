@@ -27,7 +27,8 @@ def engine(model: str | bytes, threads: int) -> Engine:
     # Threads spin between operators, but not between calls, where they would slow whatever is timed next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = ort.InferenceSession(model, options, ["CPUExecutionProvider"])
-    name, quantised = session.get_inputs()[0].name, session.get_modelmeta().producer_name == "onnx.quantize"
+    name, facts = session.get_inputs()[0].name, session.get_modelmeta()
+    quantised = facts.producer_name == "onnx.quantize" or facts.custom_metadata_map.get("compress.precision") == "int8"
     return Engine(lambda images: session.run(None, {name: images}), "int8" if quantised else "fp32")
 
 
@@ -47,10 +48,10 @@ class Quantiser:
     def __init__(self, job: Job) -> None:
         from onnxruntime.quantization import quant_pre_process
 
-        from compress.runtimes.onnx_layers import Layers
+        from compress.runtimes.onnx_layers import Layers, quantisable
 
         self.job, self.source = job, job.new_path(".onnx")
-        quant_pre_process(job.onnx, self.source, skip_symbolic_shape=True)  # the shapes are fixed already
+        quant_pre_process(quantisable(job), self.source, skip_symbolic_shape=True)  # the shapes are fixed already
         self.layers = Layers(self.source)
 
     def build(self, float_layers: frozenset[str], careful: bool = False) -> tuple[Artefact, list[str]]:

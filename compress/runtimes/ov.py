@@ -70,9 +70,10 @@ class Quantiser:
     has_remedy = True
 
     def __init__(self, job: Job) -> None:
-        from compress.runtimes.onnx_layers import Layers
+        from compress.runtimes.onnx_layers import Layers, quantisable
 
-        self.job, self.layers = job, Layers(job.onnx)
+        self.job, self.source = job, quantisable(job)
+        self.layers = Layers(self.source)
 
     def build(self, float_layers: frozenset[str], careful: bool = False) -> tuple[Artefact, list[str]]:
         """`careful` gives activations a zero point, which hard-swish and SiLU need to use all 256 levels."""
@@ -84,7 +85,7 @@ class Quantiser:
         assert job.calibration is not None
         if self.layers.spares_all(spared):
             return build(job), weighted(spared)
-        model, batches = ov.Core().read_model(job.onnx), job.batches(job.calibration)
+        model, batches = ov.Core().read_model(self.source), job.batches(job.calibration)
         ignored = _operators_writing(model, {tensor for node in spared for tensor in node.output})
         overflow_fix = nncf.OverflowFix.ENABLE if job.may_saturate else nncf.OverflowFix.DISABLE
         model = nncf.quantize(

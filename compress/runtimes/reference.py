@@ -23,6 +23,7 @@ TOLERANCE = 1e-4  # of an output's largest value
 APPROXIMATION = 1e-6  # libraries' sigmoid and tanh are off by up to this much, however small their result
 TIES = 1e-3  # the share of a discrete output, such as an argmax, that may fall the other way
 ROUNDING = 1e-6  # a relative change in the input that stands for summing in another order
+INT8_ROUNDING = 1e-2
 NOISE_MARGIN = 16  # how many times fp32's own noise a difference may be
 PROBES = ((2.0, 1.0), (0.5, -0.5))  # the deviation and the mean of each, in deviations of the example
 
@@ -51,7 +52,9 @@ def outputs_of(model: nn.Module, images: np.ndarray) -> Outputs:
 
 
 class Reference:
-    def __init__(self, model: nn.Module, example: Tensor, outputs: object) -> None:
+    def __init__(self, model: nn.Module, example: Tensor, outputs: object, *, quantised: bool = False) -> None:
+        """A model that is `quantised` already is rounded in other places by each runtime."""
+        self.rounding = INT8_ROUNDING if quantised else ROUNDING
         self.model, self.example, self.names = model, example.numpy(), names(outputs)
 
     def _attempt(self, images: np.ndarray) -> Outputs | None:
@@ -99,7 +102,7 @@ class Reference:
 
     def _noise(self, images: np.ndarray, wanted: Outputs) -> list[float]:
         """How far each output moves through rounding alone, which in an ill-conditioned network is far."""
-        others = [self._attempt(_jittered(images, ROUNDING)) or wanted]
+        others = [self._attempt(_jittered(images, self.rounding)) or wanted]
         with contextlib.suppress(Exception):  # not every model can run in float64
             others.append(outputs_of(copy_model(self.model).double(), images.astype(np.float64)))
         return [max(_excess(other[place], own) for other in others) for place, own in enumerate(wanted)]

@@ -34,7 +34,7 @@ def _choose(slot: dict[str, Any], folder: Path) -> Artefact | None:
         slot["timing"]["skipped"] = _obstacle(build)
         if not slot["timing"]["skipped"]:
             artefact = Artefact(*build["artefact"])
-            slot["timing"]["file_bytes"] = build["file_bytes"]
+            slot["timing"] |= {"file_bytes": build["file_bytes"], "agreement": build["agreement"]}
             return artefact._replace(path=str(folder / artefact.path))
     return None
 
