@@ -10,7 +10,7 @@ from compress.runtimes.native.pipeline import Layout, Pipeline
 from compress.runtimes.native.strips import schedule
 
 
-def symbol(layout: Layout, threads: int) -> str:
+def symbol(layout: Layout) -> str:
     """A name that depends on everything that the kernel's code does."""
     kernel = layout.kernel
     number = {node: position for position, node in enumerate((*kernel.inputs, *kernel.nodes))}
@@ -26,13 +26,15 @@ def symbol(layout: Layout, threads: int) -> str:
         (number[node], name, array.shape, array.dtype.name) for (node, name), array in layout.constants.items()
     ]
     roots = [number[stage.root] for stage in kernel.stages]
-    return symbol_for(__file__, layout.target, threads, list(map(tensor, kernel.inputs)), operators, constants, roots)
+    return symbol_for(
+        __file__, layout.target, layout.threads, list(map(tensor, kernel.inputs)), operators, constants, roots
+    )
 
 
-def kernel_object(name: str, layout: Layout, threads: int) -> bytes:
+def kernel_object(name: str, layout: Layout) -> bytes:
     def emit(path: str) -> None:
         target, pipeline = layout.target, Pipeline(layout)
-        schedule(pipeline, threads)
+        schedule(pipeline)
         bare = f"{target.halide}-no_asserts-no_bounds_query-no_runtime"  # the caller checks shapes
         if target.cpu and any(array.dtype == "int8" for array in layout.constants.values()):
             # Halide uses VNNI only for Zen 4 and later. Its output for those is finished for the CPU that has less.

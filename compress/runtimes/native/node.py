@@ -30,7 +30,7 @@ class Role(Enum):
     WINDOW = auto()  # one channel of a window
     POOLING = auto()  # one channel of the whole map
     LIGHT = auto()  # near the place that it writes, at little more than the cost of a copy
-    WHOLE = auto()  # anywhere, so they must be stored whole
+    WHOLE = auto()  # anywhere, so they must be stored whole. It is a kernel of its own, and lays out all its loops.
     COPY = auto()  # anywhere, and it writes in an order of its own, so nothing can be fused with it
 
 

@@ -17,6 +17,7 @@ SHIFT = hl.TailStrategy.ShiftInwards  # the last tile overlaps the one before, s
 GUARD = hl.TailStrategy.GuardWithIf
 ROUND_UP = hl.TailStrategy.RoundUp
 STRIP_PIXELS = 48  # enough to repay reading a panel of weights
+PARALLEL_MACS = 200_000  # less work than this costs more to share out than to do
 Extents = tuple[int, ...]  # the innermost first, as Halide has them
 
 
@@ -35,6 +36,12 @@ class Layout:
 
     kernel: Kernel
     target: Target
+    most_threads: int = 1
+
+    @property
+    def threads(self) -> int:
+        work = sum(node.macs + node.pixels * node.channels for node in self.kernel.nodes)
+        return self.most_threads if work > PARALLEL_MACS else 1
 
     @cached_property
     def flat(self) -> bool:
@@ -77,7 +84,8 @@ def _fix(buffer: Any, extents: Extents, strides: Extents, aligned: bool) -> None
         buffer.set_host_alignment(CACHE_LINE)
 
 
-def _buffer(dtype: np.dtype, extents: Extents, strides: Extents = (), aligned: bool = True) -> hl.ImageParam:
+def _buffer(dtype: np.dtype, extents: Extents, strides: PARALLEL_MACS = 200_000  # less work than this costs more to share out than to do
+Extents = (), aligned: bool = True) -> hl.ImageParam:
     buffer = hl.ImageParam(halide_type(dtype), len(extents))
     _fix(buffer, extents, strides or tuple(np.cumprod([1, *extents[:-1]]).tolist()), aligned)
     return buffer

@@ -74,10 +74,10 @@ def _allocate(kernels: list[Kernel], outputs: list[Node], program: Program) -> d
 
 
 def _add_step(program: Program, kernel: Kernel, places: dict[Node, Place], threads: int) -> None:
-    layout = Layout(kernel, program.target)
-    symbol = compiler.symbol(layout, threads)
+    layout = Layout(kernel, program.target, threads)
+    symbol = compiler.symbol(layout)
     if symbol not in program.objects:
-        program.objects[symbol] = compiler.kernel_object(symbol, layout, threads)
+        program.objects[symbol] = compiler.kernel_object(symbol, layout)
     inputs, weights = [places[node] for node in kernel.inputs], map(program.add_weights, layout.constants.values())
     leads = [stage.lead for stage in kernel.stages]
     layers = dict.fromkeys(node.layer for node in [node for node in leads if node.macs] or leads)

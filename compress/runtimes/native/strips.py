@@ -12,7 +12,6 @@ from compress.runtimes.native.pipeline import GUARD, Layout, Pipeline, c, x, y
 strip, task = hl.Var("strip"), hl.Var("task")
 STACK_BYTES = 128 << 10
 BLOCK_BYTES = 192 << 10  # of inputs, which stay in the second-level cache while every panel of weights passes over them
-PARALLEL_MACS = 200_000  # less work than this costs more to share out than to do
 
 
 def _rows_held(layout: Layout, stage: Stage) -> int:
@@ -69,17 +68,15 @@ def _buffer(pipeline: Pipeline, stage: Stage) -> None:
     func.store_in(hl.MemoryType.Stack if small else hl.MemoryType.Heap)
 
 
-def schedule(pipeline: Pipeline, threads: int) -> None:
+def schedule(pipeline: Pipeline) -> None:
     kernel, output = pipeline.layout.kernel, pipeline.output
     *inner, last = kernel.stages
     for var, extent in zip((c, x, y), pipeline.geometry(last.root)[0], strict=False):
         output.bound(var, 0, extent)
-    if last.role is Role.COPY:
+    if last.role in (Role.COPY, Role.WHOLE):
         last.lead.schedule(pipeline, output)
         return
-    if sum(node.macs + node.pixels * node.channels for node in kernel.nodes) <= PARALLEL_MACS:
-        threads = 1
-    in_pixels = pipeline.layout.flat and last.root.pixels > 1
+    threads, in_pixels = pipeline.layout.threads, pipeline.layout.flat and last.root.pixels > 1
     (_strips_of_pixels if in_pixels else _strips_of_rows)(pipeline, last, threads)
     if threads > 1:
         output.parallel(task)
