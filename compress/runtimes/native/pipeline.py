@@ -84,8 +84,7 @@ def _fix(buffer: Any, extents: Extents, strides: Extents, aligned: bool) -> None
         buffer.set_host_alignment(CACHE_LINE)
 
 
-def _buffer(dtype: np.dtype, extents: Extents, strides: PARALLEL_MACS = 200_000  # less work than this costs more to share out than to do
-Extents = (), aligned: bool = True) -> hl.ImageParam:
+def _buffer(dtype: np.dtype, extents: Extents, strides: Extents = (), aligned: bool = True) -> hl.ImageParam:
     buffer = hl.ImageParam(halide_type(dtype), len(extents))
     _fix(buffer, extents, strides or tuple(np.cumprod([1, *extents[:-1]]).tolist()), aligned)
     return buffer
