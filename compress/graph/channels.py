@@ -35,6 +35,7 @@ CHANNELWISE_FUNCTIONS = {
     *("interpolate", "max_pool2d", "avg_pool2d", "lp_pool2d", "batch_norm", "rms_norm", "local_response_norm"),
     *("var", "std", "var_mean", "std_mean", "norm", "linalg_vector_norm", "linalg_norm", "normalize"),
 }
+TAKING_TENSORS = {"batch_norm", "rms_norm", "addcmul", "lerp"}  # those of them that may take one number per channel
 
 
 def is_dense(op: Op) -> bool:
@@ -148,7 +149,7 @@ class _Constraints:
             self.channelwise(op)
         elif op.kind == "unknown" and op.attrs["function"] in CHANNELWISE_FUNCTIONS:
             self.channelwise(op)
-            if op.attrs["function"] in ("batch_norm", "rms_norm"):
+            if op.attrs["function"] in TAKING_TENSORS:
                 self.add_tensors(op)
         elif source is None or op.layer in self._tied_layers:
             self.block(op)

@@ -94,6 +94,8 @@ def _count(model: Any, example: Tensor) -> tuple[int, dict[str, int], tuple[str,
         "conv+bn": whole["products"] + whole["norm"],
         "conv+bn+act": whole["products"] + whole["norm"] + whole["act"],
     }
+    if unseen := getattr(model, "unsupported", None):  # the nodes of an ONNX file that PyTorch does not compute
+        uncounted += (str(unseen),)
     return deployed["products"], conventions, uncounted
 
 

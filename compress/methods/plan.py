@@ -42,6 +42,7 @@ def candidates(editor: Editor) -> dict[str, list[Step]]:
             for settings in method.candidates(editor, unit)
         ]
         for unit in editor.choose("all")
+        if unit.conv.kind == "conv"  # the search times its candidates on channels-first maps
     }
 
 

@@ -53,3 +53,17 @@ def test_a_model_that_branches_on_values_cannot_be_traced():
 
     with pytest.raises(compress.UserError, match="cannot be traced"):
         compress.swap(nn.Sequential(Branches(16, 32, 1)), "ghost", X)
+
+
+def test_counting_needs_no_activations():
+    huge = torch.empty(1, 1, 1, 1).expand(1, 16, 2**16, 2**16)  # its output would take half a terabyte
+    layer = nn.Conv2d(16, 32, 1)
+    assert compress.count(layer, huge).macs == thop_macs(layer, huge) == 16 * 32 * 2**32
+
+
+def test_a_model_that_reads_values_is_counted_by_a_real_run():
+    class Scaled(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x / x.max().item())
+
+    assert compress.count(Scaled(16, 32, 1), X).macs == 32_768

@@ -1,4 +1,5 @@
 import copy
+from importlib import import_module
 
 import pytest
 import timm
@@ -11,7 +12,8 @@ from compress.blocks import Ghost
 from compress.blocks.layers import ConvUnit
 from compress.card import card_of
 from compress.methods import METHODS, Options, apply_method
-from compress.methods.plan import Plan, Step, apply_plan
+from compress.methods.editor import Editor
+from compress.methods.plan import Plan, Step, apply_plan, candidates
 from compress.tasks.recipes import recipe_for
 from compress.training.optimiser import build_optimiser
 from tests.helpers import Residual, classifier, error, mixed
@@ -136,3 +138,41 @@ def test_mistakes_are_named(method, options, message):
 def test_a_model_without_pointwise_units_says_so():
     with pytest.raises(compress.UserError, match="no pointwise units"):
         compress.swap(classifier(nn.Conv2d(3, 8, 3), width=8), "ghost-pe", X)
+
+
+@torch.no_grad()
+def test_without_batchnorm_a_gate_cannot_square_the_map():
+    layers = [layer for _ in range(6) for layer in (nn.Conv2d(16, 16, 1), nn.ReLU())]
+    model, x = nn.Sequential(*layers, nn.Conv2d(16, 2, 3)).eval(), 1e5 * torch.rand(2, 16, 4, 4)
+    small = compress.swap(model, "ghost-pe", x)
+    before = small(x)
+    for block in small[:-1:2]:
+        block.gate.weight += 0.002  # one step of AdamW
+    assert error(small(x), before) < 0.05
+
+
+def test_with_batchnorm_the_gate_is_the_papers():
+    assert not any(
+        block.bounded for block in compress.swap(mixed(), "ghost-pe", X).modules() if isinstance(block, Ghost)
+    )
+
+
+def test_width_gives_each_block_its_own_start():
+    small = compress.swap(lively(compress.swap(mixed(), "ghost-pe", X), X), "width", X, macs=0.7)
+    blocks = [block for block in small.modules() if isinstance(block, Ghost)]
+    assert blocks and all((block.cheap.conv.weight == 1).all() and not block.gate.weight.any() for block in blocks)
+
+
+def test_a_refit_takes_no_more_images_than_its_largest_map_allows(monkeypatch):
+    model, batches = classifier(ConvUnit(3, 32, act="relu"), width=32), []
+    model.register_forward_pre_hook(lambda _, args: batches.append(len(args[0])))
+    monkeypatch.setattr(import_module("compress.methods.refit"), "LARGEST_MAP", 10 * 32 * 17 * 20)
+    compress.swap(model, "ghost", X, calibration=[torch.randn(64, *X.shape[1:])])
+    assert max(batches) == 10
+
+
+def test_methods_offer_their_own_candidates():
+    steps = candidates(Editor(mixed(), X, Options(layers="all")))
+    assert [step.title for step in steps["1.project.conv"]] == ["ghost", "ghost-pc"]
+    titles = "ghost, ghost-pe, micro, l1 to 75%, l1 to 50%, l1 to 25%"
+    assert [step.title for step in steps["1.expand.conv"]] == titles.split(", ")

@@ -4,7 +4,7 @@ from typing import Literal
 
 from torch import nn
 from torch.nn.utils import parametrize, prune, remove_spectral_norm, remove_weight_norm
-from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.spectral_norm import SpectralNorm, SpectralNormLoadStateDictPreHook
 from torch.nn.utils.weight_norm import WeightNorm
 
 from compress.card import Edit
@@ -39,6 +39,10 @@ def _remove_hooks(module: nn.Module) -> None:
             remove_weight_norm(module, hook.name)
         elif isinstance(hook, SpectralNorm):
             remove_spectral_norm(module, hook.name)
+            # That leaves behind a hook which would ask a checkpoint for the norm's own tensors.
+            for key, wrapped in list(module._load_state_dict_pre_hooks.items()):
+                if isinstance(getattr(wrapped, "hook", None), SpectralNormLoadStateDictPreHook):
+                    del module._load_state_dict_pre_hooks[key]
         else:
             prune.remove(module, hook._tensor_name)
 
