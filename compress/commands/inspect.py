@@ -21,7 +21,7 @@ def inspect(
     """Count each layer, and show which can be swapped."""
     from compress import runtimes
     from compress.card import example_for
-    from compress.graph.counts import thop_macs
+    from compress.graph.counts import fvcore_macs, thop_macs
     from compress.report import tables
     from compress.report.table import Table
     from compress.study.survey import headline, layers, totals
@@ -31,12 +31,14 @@ def inspect(
     facts: dict[str, Any] = totals(opened) | {
         "layers": layers(opened),
         "thop_macs": thop_macs(opened, example_for(opened)),
+        "fvcore_macs": fvcore_macs(opened, example_for(opened)),
     }
     conventions = ", ".join(f"{name} {value:,}" for name, value in facts["conventions"].items())
+    fvcore = "" if facts["fvcore_macs"] is None else f", and fvcore {facts['fvcore_macs']:,}"
     parts: list[str | Table] = [
         tables.layers(facts["layers"]),
         headline(facts),
-        f"thop counts {facts['thop_macs']:,} MACs. As the papers count: {conventions}.",
+        f"thop counts {facts['thop_macs']:,} MACs{fvcore}. As the papers count: {conventions}.",
     ]
     if facts["uncounted"]:
         parts.append(f"Not counted, for want of a rule: {', '.join(facts['uncounted'])}.")

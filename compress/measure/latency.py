@@ -44,9 +44,9 @@ class Bench(Record):
         return product(dict.fromkeys(chosen), dict.fromkeys(self.precisions))
 
     def pairs_and_references(self) -> list[tuple[str, str]]:
-        """With the other runtimes' fp32, since a gain over their int8 means little where that is the slower."""
+        """With each runtime's fp32 too: its int8 may be the slower of the two, or may lose too much to be chosen."""
         pairs = list(self.pairs())
-        return list(dict.fromkeys(pairs + [(runtime, "fp32") for runtime, _ in pairs if runtime != "native"]))
+        return list(dict.fromkeys(pairs + [(runtime, "fp32") for runtime, _ in pairs]))
 
     def check(self, calibrated: bool) -> None:
         """Commands call this before any long work."""

@@ -31,7 +31,7 @@ def comparisons(reading: Reading, timed: Timed) -> list[Comparison]:
     return list(found.values())
 
 
-def fastest_within(reading: Reading, max_loss: float) -> Timed | None:
+def fastest_within(reading: Reading, max_loss: float, *, allow_for_noise: bool = True) -> Timed | None:
     """Among all runtimes and precisions. Without scores, the fastest of all.
 
     The fastest of many to pass on a small split has often passed by luck, so a loss on val must stay within the limit
@@ -46,7 +46,7 @@ def fastest_within(reading: Reading, max_loss: float) -> Timed | None:
             return True
         if (own := reading.artefact_score(timed, to_choose=True)) is None:
             return False
-        allowance = statistics.standard_error(reference, own) if reading.has_val else 0
+        allowance = statistics.standard_error(reference, own) if reading.has_val and allow_for_noise else 0
         return reference.value - own.value + allowance <= max_loss + ROUNDING
 
     return fastest(filter(qualifies, reading.timed.values()))
@@ -102,6 +102,14 @@ def _gain(reading: Reading, timed: Timed, kind: str) -> list[str]:
     return [f"{kind.capitalize()} gain: {ratio(speedup).text} against {best.title} ({facts}){among}."]
 
 
+def _near_miss(reading: Reading, chosen: Timed, max_loss: float) -> str:
+    """A faster artefact that only the allowance for noise has ruled out."""
+    other = fastest_within(reading, max_loss, allow_for_noise=False)
+    if other is None or other is chosen:
+        return ""
+    return f"{other.title} takes {number(other.ms).text} ms, but val is too small to show that it is within the limit."
+
+
 def _most_accurate(reading: Reading) -> Timed | None:
     scores = ((timed, reading.artefact_score(timed, to_choose=True)) for timed in reading.timed.values())
     ranked = [(score.value, -timed.ms, timed) for timed, score in scores if score and not reading.is_broken(timed)]
@@ -129,7 +137,7 @@ def answer(reading: Reading, max_loss: float) -> str:
         sentences += [*_accuracy(reading, timed), _confirmation(reading, timed, max_loss)]
     if total := _gain(reading, timed, "total"):
         sentences += [*total, reading.untimed_references(timed.timing.precision)]
-    return " ".join(filter(None, sentences))
+    return " ".join(filter(None, [*sentences, _near_miss(reading, timed, max_loss)]))
 
 
 def outcome(reading: Reading, entry: Entry) -> list[str]:

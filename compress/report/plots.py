@@ -16,7 +16,7 @@ from compress.report.machines import Group
 from compress.report.reading import NATIVE, Reading, Timed, fastest
 from compress.report.style import COLOURS, SETTINGS, Picture, chart, legend, looks, wrapped
 from compress.report.tables import score_cell
-from compress.store.results import METRICS, Entry
+from compress.store.results import METRICS, ORIGINAL, Entry
 
 MOST_BARS = 12  # groups of them
 MOST_CLASSES = 12
@@ -156,11 +156,14 @@ def training_curves(reading: Reading) -> Axes | None:
         chart(f"{reading.subject}: accuracy per epoch", "epoch", f"validation {METRICS[reading.metric]} (%)"),
         {},
     )
-    for entry, look in zip(reading.models, looks(reading.models), strict=True):
+    entries = [*reading.models, *reading.result.uncompressed]
+    for entry, look in zip(entries, looks(entries), strict=True):
+        if ORIGINAL in (entry.name, entry.weights):  # its epochs came before these
+            continue
         curves = [[epoch["val"] for epoch in run.history if "val" in epoch] for run in entry.runs]
         if curve := [np.mean(scores) for scores in zip(*curves, strict=False)]:
             keys[entry.name] = axes.plot(np.arange(len(curve)) + 1, curve, lw=1.2, markersize=4, **look)[0]
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     legend(axes, keys)
     return axes if keys else None
 

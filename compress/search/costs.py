@@ -22,9 +22,9 @@ from compress.files import write_text
 from compress.graph.trace import trace
 from compress.measure.corpus import Corpus
 from compress.measure.latency import Bench
-from compress.methods import operate
-from compress.methods.base import Options, Surgery
-from compress.methods.plan import Step
+from compress.methods import Options, apply_method
+from compress.methods.editor import Editor
+from compress.methods.plan import Step, candidates
 from compress.methods.refit import refit
 from compress.runtimes.base import Job
 from compress.search.segment import Segment
@@ -33,8 +33,6 @@ from compress.study.code import code_fingerprint
 from compress.timing import machine
 from compress.timing.loop import interleave
 
-BLOCKS = {"expand": ("ghost", "ghost-pe", "micro"), "project": ("ghost", "ghost-pc")}
-KEEPS = (0.75, 0.5, 0.25)
 FITTED, JUDGED = 0.1, 0.04  # of the calibration images: to refit each candidate on, and then to judge it on
 Costs = dict[Step, float]
 
@@ -64,28 +62,19 @@ class Candidates:
     model: nn.Module
 
     @cached_property
-    def _survey(self) -> Surgery:
-        return Surgery(self.model, example_for(self.model), Options(layers=("all",)))
+    def _survey(self) -> Editor:
+        return Editor(self.model, example_for(self.model), Options(layers=("all",)))
 
     @cached_property
     def steps(self) -> dict[str, list[Step]]:
-        """Only channels that no other unit writes are pruned, so that any steps can be combined."""
-        return {
-            unit.name: [Step(layer=unit.name, method=method) for method in BLOCKS[unit.role]]
-            + [
-                Step(layer=unit.name, method="l1", keep=keep)
-                for keep in KEEPS
-                if self._survey.coupling.free_order(unit.conv)
-            ]
-            for unit in self._survey.choose("all")
-        }
+        return candidates(self._survey)
 
-    def _take(self, step: Step) -> tuple[Surgery, Segment] | None:
+    def _take(self, step: Step) -> tuple[Editor, Segment] | None:
         try:
-            surgery = operate(self.model, step.method, self._survey.example, step.options())
+            editor = apply_method(self.model, step.method, self._survey.example, step.options())
         except UserError:  # such as widths that Micro cannot divide
             return None
-        return surgery, Segment(trace(surgery.model, surgery.example), step.layer)
+        return editor, Segment(trace(editor.model, editor.example), step.layer)
 
     def _savings(self, what: str, key: object, cost: Callable[[list[Segment]], list[float]]) -> Costs:
         def measure(plain: Segment, steps: list[Step]) -> dict[str, float]:
@@ -140,10 +129,10 @@ class Candidates:
         def measure(step: Step) -> dict[str, float]:
             if not (taken := self._take(step)):
                 return {}
-            surgery, segment = taken
-            refit(surgery.model, self.model, {k: v for k, v in surgery.lineage.items() if k in segment.layers}, fitted)
+            editor, segment = taken
+            refit(editor.model, self.model, {k: v for k, v in editor.lineage.items() if k in segment.layers}, fitted)
             return {
-                "damage": ((self._answers(surgery.model, judged) - truth).square().sum() / truth.square().sum()).item()
+                "damage": ((self._answers(editor.model, judged) - truth).square().sum() / truth.square().sum()).item()
             }
 
         found = {

@@ -94,7 +94,7 @@ class Entry(Record):
     params: Count
     macs: Count
     conventions: dict[str, Count]
-    weights: str | None = None  # "inherited" or "from scratch", for a trained variant
+    weights: str | None = None  # for a trained variant: "inherited", "from scratch", or the "original" as it is
     runs: list[Run] = []
     published: Published | None = None
 

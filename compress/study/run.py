@@ -57,6 +57,8 @@ def _entry(runner: Runner, variant: Variant) -> Entry:
     ]
     fresh = variant.from_scratch or not all(METHODS[method].inherits for method in variant.methods)
     weights = "from scratch" if fresh else "inherited" if runs[0].start is not None else None
+    if trained[0].training.copy_of == ORIGINAL:
+        weights = ORIGINAL
     published = runner.study.published.get(variant.title)
     return entry_for(variant.title, trained[0].model, runs=runs, weights=weights, published=published)
 

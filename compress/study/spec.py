@@ -11,8 +11,7 @@ from compress.card import TaskName
 from compress.data import NAMED
 from compress.files import parse, validate
 from compress.measure.latency import Bench
-from compress.methods import METHODS, check_options
-from compress.methods.base import Options
+from compress.methods import METHODS, Options, check_options
 from compress.models import MODELS, runs_user_code
 from compress.store.results import BASELINE, ORIGINAL, Published
 from compress.study.network import Network

@@ -11,8 +11,7 @@ from compress.console import hushed
 from compress.files import check_free
 from compress.graph.copying import copy_model
 from compress.measure.corpus import Corpus
-from compress.methods import operate, reinitialised
-from compress.methods.base import Options
+from compress.methods import Options, apply_method, reinitialised
 from compress.methods.plan import Plan, apply_plan
 from compress.store.folder import fingerprint, load
 from compress.store.results import BASELINE, ORIGINAL
@@ -31,10 +30,10 @@ def build(
         return reinitialised(model) if variant.from_scratch else copy_model(model)
     images = corpus.calibration(model) if corpus and not variant.from_scratch else None
     for method in variant.methods:
-        surgery = operate(model, method, example_for(model), variant.options_for(method), images)
-        model = surgery.model
+        editor = apply_method(model, method, example_for(model), variant.options_for(method), images)
+        model = editor.model
         if skipped is not None:
-            skipped |= surgery.skipped
+            skipped |= editor.skipped
     return model
 
 
@@ -128,8 +127,8 @@ class Runner:
         """A candidate, in the baseline's own folder."""
         chosen, path = self.candidates[candidate], self.folder / name
         training = chosen.training.model_copy(update={"copy_of": candidate})
-        if candidate == ORIGINAL:  # it has had none of the variants' epochs
-            training = Training(settings=self.candidates[LABELS].training.settings, history=[], copy_of=candidate)
+        if not training.settings:  # an original that was given trained has no record
+            training = training.model_copy(update={"settings": self.candidates[LABELS].training.settings})
         copied = Trained(chosen.model, training, path)
         with cluster.agreed():
             if not (begun := self._begun(name)):

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import FiniteFloat
 
 from compress.errors import UserError
-from compress.methods.base import Options
+from compress.methods import Options
 from compress.tasks.recipes import Recipe
 
 History = list[dict[str, FiniteFloat]]  # the loss and the validation score of each finished epoch

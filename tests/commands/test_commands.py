@@ -77,14 +77,15 @@ def test_inspect_accounts_for_every_mac(cli):
     assert {sum(each["macs"] for each in found[key]) for key in ("layers", "profile")} == {
         found["macs"],
         found["thop_macs"],
+        found["fvcore_macs"],
     }
 
 
 @needs_native
 def test_an_empty_cell_says_why(cli):
-    write(Path("odd.py"), "from torch import nn\ndef make(): return nn.Sequential(nn.Conv2d(3, 4, 1), nn.Softplus())")
+    write(Path("odd.py"), "from torch import nn\ndef make(): return nn.Sequential(nn.Conv2d(3, 4, 1), nn.Hardshrink())")
     text = cli.text("bench", "odd.py:make", "--size", 8, "--runtime", "native", *QUICK)
-    assert "no kernel for softplus" in " ".join(text.split()) and "onnxruntime" in text
+    assert "no kernel for hardshrink" in " ".join(text.split()) and "onnxruntime" in text
 
 
 @pytest.mark.parametrize(

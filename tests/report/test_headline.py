@@ -84,6 +84,7 @@ def test_the_interval_is_paired():
 def test_a_loss_on_val_must_be_within_the_limit_by_its_own_noise(flips, chosen):
     reading = study({"baseline": (90, 90), "l1": (89.5, 90, flips)}, on_native(baseline=4, l1=2))
     assert recommendation(reading, 1)["model"] == chosen
+    assert ("val is too small" in headline.answer(reading, 1)) == (chosen == "baseline")
 
 
 def test_without_a_test_split_nothing_is_confirmed():
