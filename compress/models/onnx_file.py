@@ -68,7 +68,7 @@ def _checked_module(proto: onnx.ModelProto, content: bytes, images: Tensor, path
         wanted = [torch.from_numpy(array) for array in session_of(content).run(None, {name: images.numpy()})]
     except Exception as error:  # ONNX Runtime's exceptions have no base of their own
         size, cause = "×".join(map(str, images.shape)), first_line(error).rpartition(" : ")[2][:300]
-        raise UserError(f"{path} does not run on a {size} input: {cause}.") from error
+        raise UserError(f"ONNX Runtime cannot run {path} on a {size} input: {cause}.") from error
     with contextlib.suppress(Exception):
         model, found = _converted(proto, images, *interface)
         # ONNX Runtime rounds in other places when it fuses a quantised graph, so that one can only be close.

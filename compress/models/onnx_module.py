@@ -59,6 +59,8 @@ def _on_onnx_runtime(node: Node, inputs: list[Value]) -> list[Tensor]:
         )
 
     def compute(*_: Tensor) -> list[Tensor]:
+        if has_torch_function(tensors):  # as PyTorch's own functions do, so that a tracer sees one call
+            return handle_torch_function(compute, tensors, *tensors)
         arrays = [value.cpu().numpy() if isinstance(value, Tensor) else value for value in inputs]
         try:
             return [torch.from_numpy(output).to(tensors[0].device) for output in run_alone(node, arrays)]
@@ -66,7 +68,7 @@ def _on_onnx_runtime(node: Node, inputs: list[Value]) -> list[Tensor]:
             raise RuntimeError(f"{node.operator} fails on ONNX Runtime: {error}") from error
 
     compute.__name__ = node.operator
-    return handle_torch_function(compute, tensors, *tensors) if has_torch_function(tensors) else compute()
+    return compute()
 
 
 class OnnxModel(nn.Module):
@@ -119,13 +121,19 @@ class OnnxModel(nn.Module):
             settings[0][0] = batch  # the file has its one batch size written in
         return leaves(operator.function(*tensors, *settings, **node.attributes))
 
+    def _from_shapes(self, node: Node, inputs: list[Any]) -> Sequence[Value]:
+        """A node that depends on the input's shape, and not on its values."""
+        if not node.layer:
+            return run_alone(node, inputs)
+        layer = self.layers[node.layer]
+        weight = next(layer.parameters(), None)
+        return [layer(torch.tensor(inputs[0])).numpy() if weight is None else layer(_as_tensor(inputs[0], weight))]
+
     def _compute(self, node: Node, inputs: list[Value], batch: int) -> Sequence[Value]:
         if node.operator == "Shape" and isinstance(inputs[0], Tensor):
             return [np.array(sides(inputs[0])[node.attributes.get("start") : node.attributes.get("end")], np.int64)]
-        if not node.layer and not any(isinstance(value, Tensor) for value in inputs):
-            return run_alone(node, inputs)  # type: ignore[arg-type]
-        if node.layer and isinstance(inputs[0], np.ndarray):
-            inputs = [_as_tensor(inputs[0], next(self.parameters(), torch.empty(0)))]
+        if not any(isinstance(value, Tensor) for value in inputs):
+            return self._from_shapes(node, inputs)
         return _on_onnx_runtime(node, inputs) if node.foreign else self._in_pytorch(node, inputs, batch)
 
     def _compute_or_hand_over(self, node: Node, inputs: list[Value], batch: int) -> Sequence[Value]:

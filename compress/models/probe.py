@@ -42,6 +42,6 @@ def agree(found: Any, wanted: Any, tolerance: float = 1e-3) -> bool:
     for first, second in zip(leaves(found), leaves(wanted), strict=True):
         first, second = first.cpu().double(), second.cpu().double()
         largest = float(second.nan_to_num(0, 0, 0).abs().max()) if second.numel() else 0
-        if not torch.allclose(first, second, rtol=0, atol=tolerance * largest + 1e-6, equal_nan=True):
+        if not torch.allclose(first, second, rtol=0, atol=tolerance * largest + 1e-12, equal_nan=True):
             return False
     return True

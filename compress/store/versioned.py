@@ -13,7 +13,6 @@ from compress.errors import UserError
 from compress.files import parse, validate, write_text
 
 R = TypeVar("R", bound=Record)
-VERSION = 1
 
 
 def version_of(schema: type[Record]) -> int:
@@ -32,7 +31,7 @@ def write(path: Path, kind: str, content: Record) -> None:
     write_text(path, "{\n" + ",\n".join(f' "{key}": {_lines(value)}' for key, value in fields.items()) + "\n}\n")
 
 
-def check_version(content: dict[str, Any], path: Path, newest: int = VERSION) -> None:
+def _check_version(content: dict[str, Any], path: Path, newest: int) -> None:
     version = content.get("version")
     if type(version) is not int or version < 1:
         raise UserError(f"{path} states no valid format version.")
@@ -45,7 +44,7 @@ def check_version(content: dict[str, Any], path: Path, newest: int = VERSION) ->
 
 def upgrade(content: dict[str, Any], path: Path, schema: type[R]) -> R:
     """The record in parsed content of any version."""
-    check_version(content, path, version_of(schema))
+    _check_version(content, path, version_of(schema))
     fields = {key: value for key, value in content.items() if key not in ("format", "version")}
     try:
         for migrate in schema.migrations[content["version"] - 1 :]:

@@ -10,6 +10,7 @@ from torch import nn
 from compress.card import Card, Record, card_of, example_for, parse_size, preprocess_of, update_card
 from compress.console import say
 from compress.data.dataset import Dataset
+from compress.data.names import tidy
 from compress.errors import UserError
 from compress.methods import narrow
 from compress.methods.head import class_count, replace_head
@@ -102,7 +103,7 @@ def name_classes(model: nn.Module, dataset: Dataset, *, retrain: bool, seed: int
     """Make the model's outputs stand for the dataset's classes. If they cannot, `retrain` allows a new output layer."""
     card = card_of(model)
     check_task(card.task, dataset)
-    if card.class_names and (set(dataset.classes) <= set(card.class_names) or not retrain):
+    if card.class_names and (set(dataset.classes) <= set(map(tidy, card.class_names)) or not retrain):
         return
     outputs = class_count(model, example_for(model))
     names = _assumed_order(card, outputs, dataset)

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import onnx.parser
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -80,6 +81,13 @@ def test_a_file_from_either_exporter_computes_and_traces_as_its_module_does(dyna
         return Counter((op.kind, op.attrs.get("function")) for op in trace(network, x).ops if op.kind in kinds)
 
     assert functions(model) == functions(module)
+
+
+def test_padding_that_is_worked_out_from_the_size_is_plain_padding():
+    module, x = timm.layers.Conv2dSame(3, 4, 3, stride=2), torch.randn(1, 3, 8, 8)
+    model = compress.create(exported(module, x))
+    assert [op.kind for op in trace(model, x).ops] == ["input", "pad", "conv"]
+    assert_close(model(x), module(x))
 
 
 def test_open_sides_take_any_size_and_fixed_ones_refuse_another():

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from statistics import geometric_mean, median
 
 import pytest
 import torch
@@ -94,8 +95,14 @@ def test_version_1_model_folders_open(name):
 
 def test_version_1_results_open_whole():
     stored, read = json.loads((VERSION_1 / "result.json").read_text()), results.read(VERSION_1)
-    assert read.model_dump(mode="json", exclude_unset=True) | {"format": "compress-result", "version": 1} == stored
-    assert Reading(read).gains(read.models[1], "fp32")["total"].value > 0
+    kept = read.model_dump(mode="json", exclude_unset=True)
+    assert kept | {"format": "compress-result", "version": 1} == stored
+    times = {
+        (timing["model"], timing["runtime"]): geometric_mean(map(median, timing["samples_ms"]))
+        for timing in stored["timings"]
+    }
+    wanted = times["baseline", "onnxruntime"] / times["ghost-pe", "native"]
+    assert Reading(read).gains(read.models[1], "fp32")["total"].value == pytest.approx(wanted)
 
 
 def test_a_version_1_checkpoint_continues():
