@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from compress.card import Trained, update_card
 from compress.errors import UserError, first_line, suggestion
@@ -38,8 +39,8 @@ def from_file(name: str) -> nn.Module:
 
 def _filters(model: nn.Module) -> list[torch.Tensor]:
     """The weights that a new network draws at random, unlike its biases, norms and layers that start at a constant."""
-    weights = [weight.detach() for weight in model.parameters() if weight.ndim > 1]
-    return [weight for weight in weights if weight.min() != weight.max()]
+    weights = [weight.detach() for weight in model.parameters() if not is_lazy(weight) and weight.ndim > 1]
+    return [weight for weight in weights if weight.numel() and weight.min() != weight.max()]
 
 
 def how_trained(name: str, model: nn.Module) -> Trained:
@@ -51,6 +52,6 @@ def how_trained(name: str, model: nn.Module) -> Trained:
     pairs = list(zip(_filters(model), _filters(again), strict=False))
     loaded = sum(first.numel() for first, second in pairs if first.equal(second))
     drawn = sum(first.numel() for first, _ in pairs) - loaded
-    if loaded <= drawn:  # a few fixed filters do not make a backbone
-        return "none"
-    return "backbone" if drawn else "all"
+    if not drawn and not any(map(is_lazy, model.parameters())):
+        return "all"
+    return "backbone" if loaded > drawn else "none"  # a few fixed filters do not make a backbone

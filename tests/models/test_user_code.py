@@ -22,6 +22,9 @@ def normalised_grey():
 def unshuffled():
     return layers(nn.PixelUnshuffle(2), nn.Conv2d(12, 8, 3))
 
+def lazy():
+    return nn.Sequential(nn.LazyConv2d(8, 3))
+
 def seeded():
     torch.manual_seed(0)
     return grey()
@@ -51,5 +54,5 @@ def test_the_channels_are_found(factory, channels):
 
 def test_weights_that_the_factory_loads_count_as_trained():
     torch.save(compress.create("net.py:grey", size=16).state_dict(), "w.pt")
-    wanted = {"grey": "none", "seeded": "none", "loaded": "all", "new_head": "backbone"}
+    wanted = {"grey": "none", "lazy": "none", "seeded": "none", "loaded": "all", "new_head": "backbone"}
     assert {name: card_of(compress.create(f"net.py:{name}", size=16)).trained for name in wanted} == wanted
