@@ -118,10 +118,6 @@ class Job:
         return [leaf.shape[1:] if leaf.shape[:1] == batch else leaf.shape for leaf in leaves(self.outputs)]
 
     @property
-    def output_shape(self) -> tuple[int, ...]:
-        return self.output_shapes[0]
-
-    @property
     def onnx(self) -> Path:
         """The fp32 model with fixed shapes, which runtimes optimise best."""
         if "onnx" not in self.products:

@@ -1,5 +1,6 @@
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from compress.card import Card, Preprocess, set_card
 from compress.data.pixels import Pixels
 from compress.deploy.export import export
 from compress.engines import Artefact
+from compress.outputs import leaves
 from compress.runtimes import has_native
 from compress.store import results
 from tests.helpers import TINY, Residual, error, mixed, needs_native
@@ -157,3 +159,30 @@ def test_no_text_of_a_card_becomes_c():
     build_c()
     Image.new("L", (48, 32)).save("image.pgm")
     assert subprocess.check_output(["./a.out", "image.pgm"], text=True) == hostile + "\n"
+
+
+@needs_native
+@needs_gcc
+def test_the_header_finds_each_output_of_a_model_without_a_card():
+    model, x = Step(lambda y: {"pooled": y.mean((2, 3)), "maps": [y.relu(), y[:, 1:]]}, 5), torch.randn(1, 5, 9, 7)
+    export(model, "c", x, format="c")
+    header = dict(re.findall(r"#define MODEL_(\w+) (.+)", Path("c/model.h").read_text()))
+    assert (header["CHANNELS"], header["OUTPUT_COUNT"], header["OUTPUT_2_NAME"]) == ("5", "3", '"maps_1"')
+    build_c()
+    x.numpy().tofile("input.f32")
+    subprocess.run(["./a.out", "input.f32", "raw"], check=True)
+    for place, wanted in enumerate(leaves(model(x))):
+        offset, size, shape = (header[f"OUTPUT_{place}_{name}"] for name in ("OFFSET", "SIZE", "SHAPE"))
+        got = np.fromfile("raw", np.float32)[int(offset) :][: int(size)].reshape(
+            *map(int, shape.strip("{}").split(","))
+        )
+        assert error(got, wanted[0]) < 1e-4
+
+
+@needs_native
+def test_a_target_that_cannot_run_here_is_checked_on_the_host():
+    other = "arm64" if platform.machine() == "x86_64" else "x86-64-avx2"
+    gate = torch.jit.CompilationUnit("def gate(x):\n    return x.sigmoid()\n").gate
+    with pytest.raises(compress.UserError):
+        export(Step(lambda y: y * gate(y.mean((2, 3), keepdim=True))), "c", X, format="c", target=other)
+    assert not Path("c").exists()

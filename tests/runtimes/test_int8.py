@@ -15,7 +15,7 @@ from compress.deploy.export import export
 from compress.engines import Artefact
 from compress.runtimes import int8
 from compress.runtimes.base import Job
-from tests.helpers import ROOT
+from tests.helpers import ROOT, needs_native
 
 X = torch.randn(1, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 PEERS = {"onnxruntime": "ort", "openvino": "ov"}
@@ -54,7 +54,7 @@ def test_a_sound_model_is_built_once_and_wholly_in_int8(runtime, monkeypatch, ca
     assert f"int8 on {runtime}: on 10 images held apart" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("runtime", PEERS)
+@pytest.mark.parametrize("runtime", [pytest.param("native", marks=needs_native), *PEERS])
 def test_only_the_layers_that_cost_the_answers_stay_in_float(tmp_path, runtime):
     model, images, fresh = network(outlier=True), torch.randn(32, 3, 8, 8), torch.randn(64, 3, 8, 8)
     job = Job(model, X, tmp_path, calibration=images, keep_answers=False)

@@ -95,3 +95,9 @@ def test_a_batch_is_not_cut_up_if_its_images_meet(step):
     assert error(run(images[2:]), model(images[2:])) < 1e-4
     with pytest.raises(compress.UserError, match="only batches of 2"):
         run(images)
+
+
+@pytest.mark.parametrize("runtime", [pytest.param("native", marks=needs_native), *PEERS])
+def test_an_output_without_a_batch_axis_keeps_its_shape(runtime):
+    model = After(lambda y, x: y.mean((2, 3), keepdim=True).squeeze())
+    assert error(compress.compile(model, X, runtime)(X), model(X)) < 1e-4

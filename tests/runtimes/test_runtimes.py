@@ -126,7 +126,7 @@ class Heads(torch.nn.Module):
         return {"out": maps, "none": None, "aux": [self.b(maps), (maps.mean((2, 3)), maps)]}
 
 
-@pytest.mark.parametrize("runtime", ["onnxruntime", "openvino", "torch"])
+@pytest.mark.parametrize("runtime", [*QUANTISING, "torch"])
 def test_outputs_come_in_the_models_own_containers(runtime):
     model, images = Heads(), torch.randn(3, *X.shape[1:])
     got, wanted = compress.compile(model, X, runtime)(images.numpy()), model(images)

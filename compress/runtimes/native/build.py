@@ -17,6 +17,7 @@ from compress.outputs import leaves
 from compress.runtimes.base import Job
 from compress.runtimes.native import driver
 from compress.runtimes.native.program import Program, Step, compile_program
+from compress.runtimes.native.quantisation import Grid
 from compress.runtimes.native.targets import NEEDS
 from compress.runtimes.reference import Outputs, Run, outputs_of
 from compress.timing.machine import instruction_sets
@@ -28,15 +29,11 @@ def runs_here(target: str) -> bool:
     return sys.platform == "linux" and set(NEEDS[target]) <= set(instruction_sets())
 
 
-def output_shapes(program: Program) -> list[tuple[int, ...]]:
-    return getattr(program, "output_shapes", None) or [program.output_shape]
-
-
 def bundle(program: Program, extra: dict[str, list[Step]] | None = None) -> Bundle:
     """`extra` names further entry points, each of which runs some of the steps."""
     entries = driver.entry_points(program, {ENTRY: program.steps, **(extra or {})})
     facts = {
-        "output_shapes": output_shapes(program),
+        "output_shapes": program.output_shapes,
         "arena_bytes": program.arena_bytes,
         "precision": program.precision,
     }
@@ -65,14 +62,16 @@ def build(job: Job) -> Artefact:
 
 
 def _rounded_input(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """To 8 bits, with a step for each channel that is the geometric mean of its own and the widest channel's."""
-    x: Tensor = inputs[0]
-    by_channel = x.movedim(-1 if isinstance(layer, nn.Linear) else 1, -1)
-    low, high = by_channel.flatten(end_dim=-2).aminmax(dim=0)
-    spans = (high.clamp(min=0) - low.clamp(max=0)).clamp(min=1e-12)
-    step = (spans * spans.max()).sqrt() / 255
-    rounded = torch.round(by_channel / step) * step
-    return rounded.movedim(-1, -1 if isinstance(layer, nn.Linear) else 1).contiguous(), *inputs[1:]
+    """To the steps that native would take for these images."""
+    x = inputs[0] if inputs else None
+    if not isinstance(x, Tensor) or x.ndim < 2:  # a module that calls conv2d itself may take anything
+        return inputs
+    axis = -1 if isinstance(layer, nn.Linear) else 1
+    channels_last = x.movedim(axis, -1)
+    low, high = channels_last.flatten(end_dim=-2).aminmax(dim=0)
+    step = torch.from_numpy(Grid.covering(low.clamp(max=0).numpy(), high.clamp(min=0).numpy()).step).to(x)
+    rounded = torch.round(channels_last / step) * step
+    return rounded.movedim(-1, axis).contiguous(), *inputs[1:]
 
 
 class Quantiser:
@@ -82,7 +81,7 @@ class Quantiser:
         self.job = job
 
     def build(self, float_layers: frozenset[str], careful: bool = False) -> tuple[Artefact, Sequence[str]]:
-        program = compile_program(self.job, "int8", float_layers) if float_layers else compile_program(self.job, "int8")
+        program = compile_program(self.job, "int8", float_layers)
         return _written(self.job, program), sorted(float_layers)
 
     def trials(self, artefact: Artefact) -> Iterator[tuple[str, Run]]:
@@ -90,5 +89,5 @@ class Quantiser:
             with layer.register_forward_pre_hook(_rounded_input):
                 return outputs_of(self.job.model, images)
 
-        for name in getattr(program_of(self.job, artefact), "int8_layers", ()):
+        for name in program_of(self.job, artefact).int8_layers:
             yield name, partial(run, self.job.model.get_submodule(name))
