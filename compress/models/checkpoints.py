@@ -1,7 +1,7 @@
 """Reading the tensors of a checkpoint, whichever trainer or wrapper laid them out. No pickled code is run."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +26,6 @@ BYSTANDERS = (
 WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 DENSENET_LEGACY = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12]\.)")  # norm.1 was renamed to norm1
 MAX_NESTING = 4
-
-# The suffixes of the two tensors that PyTorch stores in place of one weight.
-PRUNED = ("_orig", "_mask")
-WEIGHT_NORM = ("_v", "_g")
-PARAMETRISED_WEIGHT_NORM = (".original1", ".original0")
 
 
 class _Placeholder:
@@ -82,11 +77,18 @@ def _normalised(direction: Tensor, length: Tensor) -> Tensor:
     return direction * (length / torch.linalg.vector_norm(direction, dim=shared, keepdim=True))
 
 
+# The suffixes of two tensors that PyTorch stores in place of one weight, and how they combine.
+SPLIT_WEIGHTS: dict[tuple[str, str], Callable[[Tensor, Tensor], Tensor]] = {
+    ("_orig", "_mask"): torch.mul,
+    ("_v", "_g"): _normalised,
+    (".original1", ".original0"): _normalised,
+}
+
+
 def with_plain_weights(state: State, kept: set[str]) -> State:
     """Multiply out pruning masks and weight normalisation, but for the tensors that the model names in `kept`."""
     state = dict(state)
-    recipes = {PRUNED: torch.mul, WEIGHT_NORM: _normalised, PARAMETRISED_WEIGHT_NORM: _normalised}
-    for (first, second), combine in recipes.items():
+    for (first, second), combine in SPLIT_WEIGHTS.items():
         stems = [key.removesuffix(first) for key in state if key.endswith(first) and key not in kept]
         for stem in stems:
             if stem + second in state:

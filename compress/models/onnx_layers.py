@@ -64,7 +64,8 @@ def _conv_transpose(
     auto_pad: str = "NOTSET",
 ) -> nn.Module:
     require(weight.ndim == 4 and auto_pad in ("NOTSET", "VALID"))
-    window = _window(weight, strides, pads, dilations) | {"output_padding": tuple(output_padding)}
+    window = _window(weight, strides, pads, dilations)
+    window["output_padding"] = tuple(output_padding)
     outputs = weight.shape[1] * group
     conv = nn.ConvTranspose2d(len(weight), outputs, **window, groups=group, bias=bias is not None, device="meta")
     return _holding(conv, weight=weight, bias=bias)

@@ -137,8 +137,9 @@ class OnnxModel(nn.Module):
         return _on_onnx_runtime(node, inputs) if node.foreign else self._in_pytorch(node, inputs, batch)
 
     def _compute_or_hand_over(self, node: Node, inputs: list[Value], batch: int) -> Sequence[Value]:
-        if node.layer and isinstance(norm := self.layers[node.layer], nn.BatchNorm2d) and np.ndim(inputs[0]) < 4:
-            self.layers[node.layer] = for_vectors(norm)
+        layer = self.layers[node.layer] if node.layer else None
+        if isinstance(layer, nn.BatchNorm2d) and isinstance(inputs[0], Tensor) and inputs[0].ndim < 4:
+            self.layers[node.layer] = for_vectors(layer)
         try:
             results = self._compute(node, inputs, batch)
             require(len(results) == len(node.outputs))

@@ -208,6 +208,17 @@ def _gather(x: Tensor, indices: Any, axis: int = 0) -> Tensor:
     return picked if index.ndim == 1 else picked.unflatten(axis, sides(index))
 
 
+@operator("ScatterND")
+def _scatter(x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
+    """An assignment to a slice, as a choice between the old elements and the new."""
+    require(reduction == "none")
+    count = math.prod(sides(x))
+    origins = torch.arange(count, device=x.device).view(sides(x))
+    new = torch.arange(count, count + math.prod(sides(updates)), device=x.device)
+    origins[indices.unbind(-1)] = new.view(sides(updates))
+    return torch.cat([x.flatten(), updates.flatten()]).index_select(0, origins.flatten()).view(sides(x))
+
+
 @operator("DepthToSpace")
 def _depth_to_space(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
     if mode == "DCR":  # the depth is the outer part of a channel's number; PyTorch has it as the inner part
@@ -272,7 +283,7 @@ def _max_pool(
     storage_order: int = 0,
 ) -> Tensor:
     x, padding = _padded_for_pooling(x, kernel_shape, strides, dilations, pads, auto_pad, -math.inf)
-    return F.max_pool2d(x, kernel_shape, strides, padding, dilations, bool(ceil_mode))
+    return F.max_pool2d(x, list(kernel_shape), list(strides), list(padding), list(dilations), bool(ceil_mode))
 
 
 @operator("AveragePool")
@@ -332,3 +343,9 @@ def _resize(
         return F.interpolate(x, **target, mode=_nearest_mode(coordinate_transformation_mode, nearest_mode, factors))
     aligned = {"half_pixel": False, "pytorch_half_pixel": False, "align_corners": True}[coordinate_transformation_mode]
     return F.interpolate(x, **target, mode=f"bi{mode}", align_corners=aligned)
+
+
+@operator("Upsample", tensors=1)
+def _upsample(x: Tensor, scales: Sequence[float], mode: str = "nearest") -> Tensor:
+    """Resize, as it was before opset 10."""
+    return _resize(x, scales=scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor")

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
+from onnx import numpy_helper
 
 from compress.models.onnx_graph import Constants, Node
 from compress.models.onnx_layers import is_pytorchs_hard_sigmoid
@@ -77,6 +78,15 @@ class _Matcher:
                 if weight.ndim == 2 and self.constants[bias].shape == weight.shape[1:]:
                     yield Node("MatMul", (*matmul.inputs, bias), last.outputs, name=matmul.name), [matmul]
 
+    def squeeze(self, last: Node) -> Iterator[Match]:
+        """PyTorch's squeeze leaves a side that is not 1, so on a side of unknown length it is exported as a branch."""
+        if last.operator != "If":
+            return
+        squeezing, other = (list(last.attributes[f"{branch}_branch"].node) for branch in ("then", "else"))
+        if [node.op_type for node in (*squeezing, *other)] == ["Constant", "Squeeze", "Identity"]:
+            axes = numpy_helper.to_array(squeezing[0].attribute[0].t).tolist()
+            yield Node("Squeeze", (squeezing[1].input[0],), last.outputs, {"axes": axes}), []
+
     def _grouped_instance_norm(self, name: str) -> list[Node]:
         """Reshape to N × groups × rest, normalise with no weights of its own, and reshape back."""
         back = self.maker(name, "Reshape")
@@ -122,7 +132,7 @@ def _with_even_padding(node: Node, constants: Constants) -> list[Node]:
 
 def regrouped(nodes: list[Node], constants: Constants, outputs: Iterable[str]) -> list[Node]:
     matcher, idle, kept = _Matcher(nodes, constants, outputs), set[int](), []
-    patterns = (matcher.gated, matcher.gelu, matcher.biased_matmul, matcher.group_norm)
+    patterns = (matcher.gated, matcher.gelu, matcher.biased_matmul, matcher.squeeze, matcher.group_norm)
     for node in nodes:
         whole, parts = next((match for pattern in patterns for match in pattern(node)), (node, []))
         idle.update(map(id, parts))

@@ -30,6 +30,8 @@ def _write_checked(model: nn.Module, path: Path, other_inputs: list[torch.Tensor
     example = example_for(model)
     path.write_bytes(to_onnx(model, example, any_size=bool(other_inputs), fold=False).SerializeToString())
     reopened = open_onnx(path)
+    if other_inputs and reopened.unsupported:
+        raise UserError(f"At any size, its ONNX graph needs {reopened.unsupported}.")
     for images in (noise(2, *example.shape[1:], seed=1), *other_inputs):
         if not agree(run_once(reopened, images), run_once(model, images)):
             raise UserError("Its ONNX graph gives other outputs than it does.")

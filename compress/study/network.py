@@ -7,7 +7,7 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import nn
 
-from compress.card import Card, Record, card_of, example_for, parse_size, preprocess_of, update_card
+from compress.card import Card, Record, Size, card_of, example_for, parse_size, preprocess_of, update_card
 from compress.console import say
 from compress.data.dataset import Dataset
 from compress.data.names import tidy
@@ -52,7 +52,8 @@ class Network(Record):
         return model
 
     def _create(self, name: str, dataset: Dataset | None) -> nn.Module:
-        classes, size = self.classes, self.size
+        classes = self.classes
+        size: int | str | Size | None = self.size
         if dataset:
             if not (runs_user_code(name) or is_onnx(name)):  # before any download; those two say their own task
                 check_task(MODELS[name].task if name in MODELS else "classify", dataset)

@@ -90,6 +90,27 @@ def test_padding_that_is_worked_out_from_the_size_is_plain_padding():
     assert_close(model(x), module(x))
 
 
+class Decoding(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.Conv1d(1, 1, 3, padding=1)
+
+    def forward(self, x):
+        pooled = x[:, :, :1].amax(3, keepdim=True).squeeze(-1).transpose(1, 2)
+        y = x * self.attention(pooled).transpose(1, 2).unsqueeze(-1)
+        y[:, :2] = y[:, :2].sigmoid() * 2
+        return y
+
+
+@pytest.mark.parametrize("axes", [None, {"x": {0: "batch", 2: "height", 3: "width"}}])
+def test_squeezes_and_assignments_to_slices_reach_native(axes):
+    pytest.importorskip("halide")
+    module, x = Decoding(), torch.randn(2, 4, 5, 6)
+    model = compress.create(exported(module, x[:1], dynamic_axes=axes), size=(5, 6))
+    assert_close(model(x), module(x))
+    assert_close(torch.from_numpy(compress.compile(model, x[:1], "native")(x.numpy())), module(x))
+
+
 def test_open_sides_take_any_size_and_fixed_ones_refuse_another():
     module, x = Varied(), torch.randn(2, 1, 20, 8)
     axes = {"x": {0: "batch", 2: "height", 3: "width"}}
@@ -121,6 +142,12 @@ def test_operators_match_onnx_runtime(body):
     model, x = compress.create(name := written(body)), torch.randn(1, 2, 6, 6)
     assert model.unsupported is None
     assert_close(model(x), on_onnx_runtime(name, x))
+
+
+def test_an_old_opset_upsamples():
+    name = written("s = Constant<value=float[4]{1,1,2,2}>() y = Upsample(x, s)", opset=9)
+    model, x = compress.create(name), torch.randn(1, 2, 6, 6)
+    assert model.unsupported is None and model(x).equal(F.interpolate(x, scale_factor=2))
 
 
 def test_a_graph_that_is_tied_to_its_batch_size_runs_others_in_pieces():
