@@ -20,6 +20,7 @@ from compress.study.stage import FILE as TRAINING_FILE
 from compress.study.stage import Trained
 from compress.study.variants import Runner
 from compress.training import cluster
+from compress.training.settings import is_version_1
 
 KIND, FILE = "compress-study", "study.json"
 REPORT = "report"
@@ -40,6 +41,8 @@ def _schedule(runner: Runner) -> str:
     if winner := runner.runs[BASELINE][0].training.copy_of:
         others = " and ".join(name for name in runner.candidates if name != winner)
         schedule += f"; the baseline is {winner}, chosen on val over {others}"
+    if earlier := [name for name, stage in runner.finished.items() if is_version_1(stage.training.settings)]:
+        schedule += f"; made by an earlier release, with its methods: {', '.join(earlier)}"
     return schedule
 
 

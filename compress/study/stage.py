@@ -23,7 +23,15 @@ from compress.training import cluster
 from compress.training.checkpoint import Checkpoint, read_progress
 from compress.training.loop import Trainer
 from compress.training.optimiser import peak_rate
-from compress.training.settings import History, Settings, check_same, check_score_repeats, in_full, other_work
+from compress.training.settings import (
+    History,
+    Settings,
+    check_same,
+    check_score_repeats,
+    in_full,
+    is_version_1,
+    other_work,
+)
 
 KIND, FILE = "compress-training", "training.json"
 RESAMPLING = ("stretch", "resize")  # the fields of `Preprocess` that no option sets
@@ -136,7 +144,7 @@ class Stage:
             if getattr(card_of(model), name) != getattr(card_of(self.parent), name):
                 raise other_work(path, f"another {name} in its {folder.CARD}")
         update_card(model, source=card_of(self.parent).source)  # a stranger's card never names what is run
-        if "pixels" not in training.settings and (validation := corpus.validation(model)):
+        if is_version_1(training.settings) and (validation := corpus.validation(model)):
             check_score_repeats(training.history, validation.headline(validation.predict(model)), path)
         if training.learning_rate is None and training.start is not None:
             rate = peak_rate(

@@ -26,7 +26,9 @@ class Progress(Record):
 
 
 def _damaged(path: Path) -> UserError:
-    return UserError(f"The checkpoint {path} is damaged. Remove it to start again.")
+    return UserError(
+        f"The checkpoint {path} is damaged, or holds other layers than this model's. Remove it to start again."
+    )
 
 
 def read_progress(path: Path) -> Progress:

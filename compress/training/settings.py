@@ -19,6 +19,10 @@ TOO_LONG_TO_QUOTE = {"starting weights", "data", "steps", *NOT_IN_VERSION_1}
 SCORE_TOLERANCE = 1.0  # in points: other kernels or another device may tip a few close calls
 
 
+def is_version_1(settings: Settings) -> bool:
+    return "pixels" not in settings
+
+
 def in_full(settings: Settings) -> Settings:
     """A setting that a record lacks has its field's own default, which is what was done before the field existed."""
     fields = Recipe.model_fields | Options.model_fields

@@ -77,18 +77,17 @@ def as_version_1(record):
     }
 
 
+def first_conventions(model, *_):
+    update_card(model, class_names=("10", "2"), preprocess=Preprocess(size=(16, 16), stretch="min-max", resize="fit"))
+
+
 @pytest.fixture
 def version_1(cli, monkeypatch):
     """Makes a `train` as the first format recorded it, with that release's resampling and order of classes."""
 
-    def conventions(model, *_):
-        update_card(
-            model, class_names=("10", "2"), preprocess=Preprocess(size=(16, 16), stretch="min-max", resize="fit")
-        )
-
     def make(finished):
         with monkeypatch.context() as patch:
-            patch.setattr("compress.study.single.keep_conventions", conventions)
+            patch.setattr("compress.study.single.keep_conventions", first_conventions)
             if finished:
                 cli(*TRAIN)
                 record = Path("out/training.json")
@@ -127,6 +126,15 @@ def test_version_1_work_continues_as_it_began_if_its_val_score_repeats(cli, vers
     assert cli(*TRAIN)["top1"] == cli(*TRAIN)["top1"] == 100
     card = json.loads(Path("out/model.json").read_text())
     assert (card["class_names"], card["preprocess"]["resize"]) == (["10", "2"], "fit")
+
+
+def test_a_report_names_what_an_earlier_release_made(cli, monkeypatch):
+    monkeypatch.setattr("compress.study.variants.keep_conventions", first_conventions)
+    assert "earlier release" not in cli(*RUN)["schedule"]
+    record = Path("out/ghost/training.json")
+    record.write_text(json.dumps(as_version_1(json.loads(record.read_text()))))
+    Path("out/result.json").unlink()
+    assert cli(*RUN)["schedule"].endswith("made by an earlier release, with its methods: ghost")
 
 
 def test_the_listing_is_the_digest_that_version_1_recorded():
