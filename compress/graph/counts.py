@@ -69,7 +69,7 @@ def _analyse(forward: Callable[[Tensor], Any], example: Tensor) -> tuple[dict[st
     return {kind: total // len(example) for kind, total in totals.items()}, uncounted
 
 
-def _without_activations(counter: Callable[[nn.Module, Tensor], Counted], model: nn.Module, example: Tensor) -> Counted:
+def without_activations(counter: Callable[[nn.Module, Tensor], Counted], model: nn.Module, example: Tensor) -> Counted:
     """Run `counter` on a copy on the meta device, where tensors have a shape and take no memory.
 
     A model that reads values, or makes tensors on a device of its own choice, has to run for real.
@@ -102,7 +102,7 @@ def _count(model: Any, example: Tensor) -> tuple[int, dict[str, int], tuple[str,
 def count(model: nn.Module, example: Tensor) -> Counts:
     """Count `model` for one image of `example`'s size. The model is left exactly as it was."""
     params = sum(parameter.numel() for parameter in model.parameters())
-    return Counts(params, *_without_activations(_count, model, example))
+    return Counts(params, *without_activations(_count, model, example))
 
 
 def _thop_macs(model: nn.Module, example: Tensor) -> int:
@@ -116,7 +116,7 @@ def _thop_macs(model: nn.Module, example: Tensor) -> int:
 
 def thop_macs(model: nn.Module, example: Tensor) -> int:
     """thop's count of the same layers. It sees only Conv2d and Linear modules, and not their subclasses."""
-    return _without_activations(_thop_macs, model, example)
+    return without_activations(_thop_macs, model, example)
 
 
 class _TensorOutputs(nn.Module):

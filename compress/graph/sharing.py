@@ -14,7 +14,7 @@ def tied_layers(graph: Graph) -> set[str]:
         held = op.module.parameters(recurse=False) if op.module is not None else ()
         for tensor in (*held, op.attrs.get("weight"), op.attrs.get("bias")):
             if isinstance(tensor, Tensor) and tensor.numel():
-                users[tensor.data_ptr()].add(op.layer)
+                users[tensor.data_ptr() or id(tensor)].add(op.layer)  # a meta tensor has no memory
     return {layer for layers in users.values() if len(layers) > 1 for layer in layers}
 
 

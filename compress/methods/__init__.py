@@ -113,9 +113,6 @@ def apply_method(
     return editor
 
 
-operate = apply_method
-
-
 def stack_batches(calibration: Iterable[Any] | None, example: Tensor) -> Tensor | None:
     """Images or batches of them, with or without their labels as a DataLoader gives them, as one batch."""
     if calibration is None:

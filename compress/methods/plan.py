@@ -2,31 +2,40 @@
 
 from collections import defaultdict
 from glob import escape
-from typing import Annotated
+from typing import Annotated, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from compress.card import Record, card_of, update_card
-from compress.methods import METHODS, Options, apply_method
+from compress.methods import METHODS, Options, apply_method, check_options
 from compress.methods.editor import Editor
 from compress.methods.refit import Lineage, refit
 
 KIND, FILE = "compress-plan", "plan.json"
 
 
-class Step(Record):
+class Step(Record, extra="allow"):
+    """Any further keys are the method's own options."""
+
     layer: str
     method: str
     keep: float | None = None  # l1: the share of the layer's channels that stay
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        check_options(self.method, self.options())
+        return self
+
     @property
     def title(self) -> str:
-        return self.method + (f" to {self.keep:.0%}" if self.keep else "")
+        settings = "".join(f", {name} {value}" for name, value in sorted((self.model_extra or {}).items()))
+        return self.method + (f" to {self.keep:.0%}" if self.keep else "") + settings
 
     def options(self, *layers: str) -> Options:
-        return Options(layers=tuple(map(escape, layers or (self.layer,))), keep=self.keep)
+        settings = self.model_dump(exclude={"layer", "method"})
+        return Options(**settings | {"layers": tuple(map(escape, layers or (self.layer,)))})
 
 
 class Plan(Record):

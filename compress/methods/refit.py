@@ -22,7 +22,7 @@ from compress.methods.patches import filters_of, patches, sample_outputs, set_fi
 Lineage = dict[str, tuple[str, Tensor]]
 
 RIDGE = 0.01  # the pull towards the inherited weights, relative to the mean variance of a layer's inputs
-LARGEST_MAP = 2**27  # numbers, over all images: the pass holds a few such maps at once, of 512 MB each
+LARGEST_MAP = 80_000_000  # numbers, over all images: a pass holds about three such maps at once, of 320 MB each
 
 
 def own_lineage(graph: Graph) -> Lineage:

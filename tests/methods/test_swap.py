@@ -171,6 +171,13 @@ def test_a_refit_takes_no_more_images_than_its_largest_map_allows(monkeypatch):
     assert max(batches) == 10
 
 
+def test_a_step_takes_its_methods_own_options():
+    plan = Plan(steps=[Step(layer="1.expand.conv", method="ghost", cheap_kernel=3)])
+    assert apply_plan(mixed(), plan, X)[1].expand.conv.cheap.conv.kernel_size == (3, 3)
+    with pytest.raises(ValueError, match="cheap_kernal"):
+        Step(layer="1.expand.conv", method="ghost", cheap_kernal=3)
+
+
 def test_methods_offer_their_own_candidates():
     steps = candidates(Editor(mixed(), X, Options(layers="all")))
     assert [step.title for step in steps["1.project.conv"]] == ["ghost", "ghost-pc"]
