@@ -3,13 +3,16 @@
 from dataclasses import asdict
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from compress.card import card_of, example_for, preprocess_of
-from compress.graph.counts import count
+from compress.graph.counts import count, without_activations
+from compress.graph.ops import Op
 from compress.graph.trace import trace
 from compress.graph.units import find_units
 from compress.methods.edits import Replace
+
+LARGE_INPUT = 1 << 22  # values. Smaller ones are traced for real, which also sees weights that share memory
 
 
 def totals(model: nn.Module) -> dict[str, Any]:
@@ -26,23 +29,25 @@ def headline(facts: dict[str, Any]) -> str:
 
 def layers(model: nn.Module) -> list[dict[str, Any]]:
     """Every convolution and linear layer. Dense 1×1s have a role, and a reason if they cannot be swapped."""
-    graph = trace(model, example_for(model))
+    example = example_for(model)
+    return without_activations(_layers, model, example) if example.numel() > LARGE_INPUT else _layers(model, example)
+
+
+def _kind(op: Op) -> str:
+    if op.kind == "linear":
+        return "linear"
+    return "depthwise" if op.depthwise else "grouped" if op.attrs["groups"] > 1 else "dense"
+
+
+def _layers(model: nn.Module, example: Tensor) -> list[dict[str, Any]]:
+    graph = trace(model, example)
     units, total, found = {unit.conv: unit for unit in find_units(graph)}, sum(op.macs for op in graph.ops), []
     for op in filter(lambda op: op.macs, graph.ops):
         unit, weights = units.get(op), (op.attrs["weight"], op.attrs["bias"])
-        kind = (
-            "linear"
-            if op.kind == "linear"
-            else "depthwise"
-            if op.depthwise
-            else "grouped"
-            if op.attrs["groups"] > 1
-            else "dense"
-        )
         found.append(
             {
                 "name": op.layer,
-                "role": unit.role if unit else kind,
+                "role": unit.role if unit else _kind(op),
                 "inputs": op.inputs[0].channels,
                 "outputs": op.channels,
                 "params": sum(weight.numel() for weight in weights if weight is not None),

@@ -28,7 +28,7 @@ class Placed:
 
     @contextlib.contextmanager
     def fast(self) -> Iterator[None]:
-        with self.layers.lent() if self.layers else contextlib.nullcontext():
+        with self.layers.installed() if self.layers else contextlib.nullcontext():
             yield
 
     def arrange(self, inputs: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import pytest
 import compress
 from compress.card import card_of
 from compress.data import synthetic
+from compress.study import survey
 from tests.helpers import ROOT, TINY, colours, needs_native, picture, write
 
 QUICK = "--runtime", "onnxruntime", "--seconds", 0.1
@@ -79,6 +80,15 @@ def test_inspect_accounts_for_every_mac(cli):
         found["thop_macs"],
         found["fvcore_macs"],
     }
+
+
+def test_inspect_holds_no_activations_of_a_large_input(cli, monkeypatch):
+    real = cli("inspect", TINY, "--size", 32)["layers"]
+    devices, trace = [], survey.trace
+    monkeypatch.setattr(survey, "trace", lambda model, x: devices.append(x.device.type) or trace(model, x))
+    large = cli("inspect", TINY, "--size", 2048)["layers"]
+    assert devices == ["meta"] and [layer["swappable"] for layer in large] == [layer["swappable"] for layer in real]
+    assert large[0]["macs"] == 1024 * 1024 * 16 * 3 * 9
 
 
 @needs_native

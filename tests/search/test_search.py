@@ -21,7 +21,7 @@ from tests.helpers import TINY, colours, samples
 
 
 def test_the_solver_equals_brute_force():
-    options = [[Step(layer=layer, method=method) for method in "abc"] for layer in "wxyz"]
+    options = [[Step(layer=layer, method=method) for method in ("ghost", "ghost-pe", "micro")] for layer in "wxyz"]
     savings, damage = (
         dict(zip(itertools.chain(*options), values, strict=True)) for values in np.random.default_rng(0).random((2, 12))
     )

@@ -20,7 +20,7 @@ def agree(model, x, kernels):
         parameter.data.uniform_(0.5, 2).mul_(torch.randn_like(parameter).sign())
     exact, x = copy.deepcopy(model).double(), x.requires_grad_()
     x64 = x.detach().double().requires_grad_()
-    with layers.FastLayers(model).lent(), torch.profiler.profile() as profile:
+    with layers.FastLayers(model).installed(), torch.profiler.profile() as profile:
         y = model(x)
     assert {event.name for event in profile.events()} & {"Norm", "Depthwise"} == set(kernels)
     direction, y64 = torch.randn(y.shape), exact(x64)
@@ -82,7 +82,7 @@ def test_scoring_uses_the_running_statistics():
     block(3 * x + 1)
     with torch.no_grad():
         wanted = block.eval()(x)
-        with layers.FastLayers(block).lent():
+        with layers.FastLayers(block).installed():
             torch.testing.assert_close(block(x), wanted)
 
 
@@ -90,7 +90,7 @@ def test_the_number_of_threads_does_not_change_a_result():
     unit, x, found = ConvUnit(24, 24, 3, groups=24, act="relu"), torch.randn(7, 24, 9, 9), []
     for threads in (3, 1):  # the last is what the other tests run with
         torch.set_num_threads(threads)
-        with layers.FastLayers(unit).lent():
+        with layers.FastLayers(unit).installed():
             y = unit(x)
         found.append([y, *torch.autograd.grad(y, list(unit.parameters()), x)])
     torch.testing.assert_close(*found, rtol=0, atol=0)

@@ -121,7 +121,7 @@ def _either(module: nn.Module, forward: Forward, *args: Any, **kwargs: Any) -> A
 
 
 class FastLayers:
-    """For models on the CPU. They compute the same, up to rounding, and are not changed outside `lent`."""
+    """For models on the CPU. They compute the same, up to rounding, and are not changed outside `installed`."""
 
     def __init__(self, model: nn.Module) -> None:
         modules = (module for module in model.modules() if "forward" not in vars(module))
@@ -130,7 +130,7 @@ class FastLayers:
         }
 
     @contextlib.contextmanager
-    def lent(self) -> Iterator[None]:
+    def installed(self) -> Iterator[None]:
         for module, forward in self.forwards.items():
             vars(module)["forward"] = forward
         try:
