@@ -19,7 +19,7 @@ from scipy.sparse.csgraph import connected_components
 from torch import nn
 
 from compress.blocks.layers import ChannelMap
-from compress.graph.labels import REARRANGING, UNLABELLED, Labels, by_channel, channel_axis, rearrange
+from compress.graph.labels import REARRANGING, UNLABELLED, Labels, broadcasts, by_channel, channel_axis, rearrange
 from compress.graph.ops import Op
 from compress.graph.selection import selector_for
 from compress.graph.sharing import tied_layers
@@ -143,9 +143,9 @@ class _Constraints:
         source = self.labels.get(op.inputs[0]) if op.inputs else None
         if not op.shape or 0 in op.shape or op.kind == "input":
             self.block(op)
-        elif op.kind in REARRANGING:
+        elif op.kind in REARRANGING and not broadcasts(op, source):
             self.rearranging(op)
-        elif op.kind in CHANNELWISE:
+        elif op.kind in CHANNELWISE or broadcasts(op, source):
             self.channelwise(op)
         elif op.kind == "unknown" and op.attrs["function"] in CHANNELWISE_FUNCTIONS:
             self.channelwise(op)

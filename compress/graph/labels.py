@@ -24,6 +24,11 @@ class Labels:
         return torch.from_numpy(self.values).double().view(sides).expand(shape)  # some paddings take only floats
 
 
+def broadcasts(op: Op, source: Labels | None) -> bool:
+    """Whether `op` only spreads a single channel, which it can do across any number of them."""
+    return op.attrs.get("function") in ("expand", "broadcast_to") and source is not None and len(source.values) == 1
+
+
 def rearrange(op: Op, inputs: list[Labels | None]) -> Tensor:
     """The label of each element that `op` gives out. An axis along which they are all alike has a side of 1."""
     if op.kind in ("concat", "select") and all(labels and labels.axis == 1 for labels in inputs):

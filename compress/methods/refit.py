@@ -135,7 +135,8 @@ def _targets(original: nn.Module, lineage: Lineage, images: Tensor) -> dict[str,
 def refit(model: nn.Module, original: nn.Module, lineage: Lineage, images: Tensor) -> None:
     """Refit `model` in place on a batch of training images, or on as many of them as `LARGEST_MAP` allows."""
     graph = trace(model, images[:1], training_outputs=True)
-    most = max(1, LARGEST_MAP // max(math.prod(op.shape) for op in graph.ops))
+    both_models = *graph.ops, *trace(original, images[:1], training_outputs=True).ops
+    most = max(1, LARGEST_MAP // max(math.prod(op.shape) for op in both_models))
     if len(images) > most:  # spread over the batch, which may be sorted by class
         images = images[torch.linspace(0, len(images) - 1, most).round().long()]
     # A layer whose module does more, such as padding for itself, has other inputs or outputs than its hooks see.

@@ -8,7 +8,7 @@ import numpy as np
 
 from compress.card import Edit
 from compress.graph.channels import Coupling
-from compress.graph.labels import REARRANGING, UNLABELLED, Labels, by_channel, rearrange
+from compress.graph.labels import REARRANGING, UNLABELLED, Labels, broadcasts, by_channel, rearrange
 from compress.graph.ops import Op
 from compress.graph.trace import Graph
 from compress.methods.edits import Select, SelectTensors, SetWidths
@@ -100,6 +100,8 @@ class Removal:
         if (new.layer, new.shape) != (old.layer, shape):
             return False
         if new.kind not in REARRANGING or not self.touches(old) or len(new.inputs) != len(old.inputs):
+            return True
+        if broadcasts(old, self._labels(old.inputs[0])):
             return True
         if [len(source.shape) for source in new.inputs] != [len(source.shape) for source in old.inputs]:
             return True  # a shuffle that is recognised as one operator at only one of the two widths

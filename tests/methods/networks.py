@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from timm.layers import BlurPool2d, EcaModule, LayerNorm2d, MixedConv2d, ScaledStdConv2d
+from timm.layers import BlurPool2d, EcaModule, EvoNorm2dS0, LayerNorm2d, MixedConv2d, ScaledStdConv2d
 from timm.models.convnext import ConvNeXtBlock
 from timm.models.ghostnet import GhostModule
 from torch import nn
@@ -127,5 +127,6 @@ MIXING = {
     "convnext": lambda: ConvNeXtBlock(32, ls_init_value=1.0),
     "convnext v2": lambda: ConvNeXtBlock(32, use_grn=True),
     "standardised weights": lambda: ScaledStdConv2d(32, 32, 3),
-    "spatial attention": lambda: Code(lambda self, x: x * F.sigmoid(x.amax(1, keepdim=True))),
+    "spatial attention": lambda: Code(lambda self, x: x * F.sigmoid(x.amax(1, keepdim=True)).expand_as(x)),
+    "evonorm": lambda: EvoNorm2dS0(32, groups=4),
 }

@@ -163,11 +163,12 @@ def test_width_gives_each_block_its_own_start():
     assert blocks and all((block.cheap.conv.weight == 1).all() and not block.gate.weight.any() for block in blocks)
 
 
-def test_a_refit_takes_no_more_images_than_its_largest_map_allows(monkeypatch):
+@pytest.mark.parametrize(("method", "options"), [("ghost", {}), ("l1", {"macs": 0.3})])
+def test_a_refit_takes_no_more_images_than_its_largest_map_allows(monkeypatch, method, options):
     model, batches = classifier(ConvUnit(3, 32, act="relu"), width=32), []
     model.register_forward_pre_hook(lambda _, args: batches.append(len(args[0])))
     monkeypatch.setattr(import_module("compress.methods.refit"), "LARGEST_MAP", 10 * 32 * 17 * 20)
-    compress.swap(model, "ghost", X, calibration=[torch.randn(64, *X.shape[1:])])
+    compress.swap(model, method, X, calibration=[torch.randn(64, *X.shape[1:])], **options)
     assert max(batches) == 10
 
 
