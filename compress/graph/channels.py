@@ -12,6 +12,7 @@ that the caller has *pinned*.
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.sparse import coo_array
@@ -201,7 +202,8 @@ class _Constraints:
             self.tie(own, source.values)
 
     def filters(self, op: Op, source: Labels) -> None:
-        standard = isinstance(op.module, FILTERS[op.kind]) and op.attrs["weight"].shape == op.module.weight.shape
+        module: Any = op.module
+        standard = isinstance(module, FILTERS[op.kind]) and op.attrs["weight"].shape == module.weight.shape
         if not standard and not op.depthwise:
             return self.block(op)
         axis = len(op.shape) - 1 if op.kind == "linear" else 1

@@ -35,7 +35,7 @@ class Step(Record, extra="allow"):
 
     def options(self, *layers: str) -> Options:
         settings = self.model_dump(exclude={"layer", "method"})
-        return Options(**settings | {"layers": tuple(map(escape, layers or (self.layer,)))})
+        return Options.model_validate(settings | {"layers": tuple(map(escape, layers or (self.layer,)))})
 
 
 class Plan(Record):

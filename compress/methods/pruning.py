@@ -60,6 +60,7 @@ class _Trials:
 
     editor: Editor
     resized: set[Op] = field(default_factory=set)
+    misread: set[Op] = field(default_factory=set)  # resized in vain: an attribute may equal a width by chance
     pinned: set[Op] = field(default_factory=set)
 
     def _misfit(self, removal: Removal, model: nn.Module) -> Op | None:
@@ -68,6 +69,17 @@ class _Trials:
         except TraceFailed as failure:
             recorded, finished = failure.ops, False
         return removal.misfit(self.editor.graph, recorded, finished)
+
+    def _resize(self, removal: Removal, misfit: Op) -> bool:
+        """Start or stop resizing attributes for `misfit`. False if neither would change the next trial."""
+        before = removal.width_edits(self.resized)
+        if misfit in self.resized and any(edit.layer == misfit.layer for edit in before):
+            self.misread |= {op for op in self.resized if op.layer == misfit.layer}
+        else:
+            for op in _same_code(self.editor.graph, misfit):
+                self.resized |= {piece for piece in op.inputs[0].users if piece.layer == op.layer}  # all of a split
+        self.resized -= self.misread
+        return removal.width_edits(self.resized) != before
 
     def run(self, decide: Callable[[Coupling], np.ndarray]) -> tuple[list[Edit], nn.Module, Removal]:
         graph, removal = self.editor.graph, None
@@ -81,13 +93,9 @@ class _Trials:
             misfit = self._misfit(removal, model)
             if misfit is None:
                 return edits, model, removal
-            alike = _same_code(graph, misfit)
-            # All pieces of a split come from one call.
-            siblings = {op for each in alike for op in each.inputs[0].users if op.layer == each.layer}
-            if removal.width_edits(self.resized | alike | siblings) != removal.width_edits(self.resized):
-                self.resized |= alike | siblings
-            else:
-                self.pinned |= alike
+            if not self._resize(removal, misfit):
+                # Other modules of its class may well have been resized with success.
+                self.pinned |= {misfit} if misfit in self.misread else _same_code(graph, misfit)
                 removal = None
 
 

@@ -129,4 +129,7 @@ MIXING = {
     "standardised weights": lambda: ScaledStdConv2d(32, 32, 3),
     "spatial attention": lambda: Code(lambda self, x: x * F.sigmoid(x.amax(1, keepdim=True)).expand_as(x)),
     "evonorm": lambda: EvoNorm2dS0(32, groups=4),
+    "groups that equal a width by chance": lambda: nn.Sequential(
+        EvoNorm2dS0(32, groups=32), nn.Conv2d(32, 16, 1), EvoNorm2dS0(16, groups=4), nn.Conv2d(16, 32, 1)
+    ),
 }
