@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
 from torch import Tensor, nn
@@ -22,6 +23,25 @@ OPSET = 17
 INPUT = "images"
 
 
+def _conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    """With "same" padding in numbers, since ONNX Runtime refuses that word in a dilated convolution."""
+    if padding == "same":
+        gaps = np.broadcast_to(dilation, 2).tolist()
+        rows, columns = (gap * (int(side) - 1) for gap, side in zip(gaps, weight.shape[2:], strict=True))
+        padding = rows // 2, columns // 2
+        if rows % 2 or columns % 2:  # PyTorch puts the odd one at the end
+            input = nn.functional.pad(input, (0, columns % 2, 0, rows % 2))
+    return torch.conv2d(input, weight, bias, stride, padding, dilation, groups)
+
+
 class _Rewrites(TorchFunctionMode):
     """Calls that the exporter cannot take as they are written."""
 
@@ -32,6 +52,8 @@ class _Rewrites(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.channel_shuffle:  # it has no rule for this
             func = shuffle
+        elif func is torch.conv2d:
+            func = _conv2d
         elif func in (Tensor.view, Tensor.reshape, torch.reshape) and len(args) > 1:
             # In x.view(len(x), -1) the batch size is a plain number, which would be written into the file.
             x, sizes = args[0], args[1] if isinstance(args[1], tuple | list) else args[1:]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
@@ -43,8 +44,6 @@ def build(job: Job) -> Artefact:
 class Quantiser:
     """Static QDQ with weights by channel. An int8 node writes int8, so a tensor in float needs its writer in float."""
 
-    has_remedy = True
-
     def __init__(self, job: Job) -> None:
         from onnxruntime.quantization import quant_pre_process
 
@@ -52,31 +51,50 @@ class Quantiser:
 
         self.job, self.source = job, job.new_path(".onnx")
         quant_pre_process(quantisable(job), self.source, skip_symbolic_shape=True)  # the shapes are fixed already
-        self.layers = Layers(self.source)
+        self.layers, self._range_files = Layers(self.source), dict[bool, Path]()
+        # What matters in a map is often a few peaks, which narrower ranges clip even as the SQNR rises.
+        self.has_remedy = all(len(shape) <= 1 for shape in job.output_shapes)
+
+    def _ranges(self, careful: bool) -> Path:
+        """Each tensor's extremes. `careful` takes their mean over the images, which a few outliers do not widen."""
+        from onnxruntime.quantization import MinMaxCalibrater, save_tensors_data
+
+        if careful not in self._range_files:
+            job, name = self.job, self.layers.model.graph.input[0].name
+            assert job.calibration is not None
+            observed, path = str(job.new_path(".onnx")), job.new_path(".json")
+            calibrator = MinMaxCalibrater(self.source, augmented_model_path=observed, moving_average=careful)
+            calibrator.augment_graph()
+            options = ort.SessionOptions()
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+            # In its default order, it would keep every activation until the end, and take their extremes only then.
+            options.execution_order, options.log_severity_level = ort.ExecutionOrder.PRIORITY_BASED, 4
+            calibrator.infer_session = ort.InferenceSession(observed, options, ["CPUExecutionProvider"])
+            feeds = ({name: batch} for batch in job.batches(job.calibration))
+            calibrator.collect_data(SimpleNamespace(get_next=lambda: next(feeds, None)))
+            save_tensors_data(calibrator.compute_data(), path)
+            self._range_files[careful] = path
+        return self._range_files[careful]
 
     def build(self, float_layers: frozenset[str], careful: bool = False) -> tuple[Artefact, list[str]]:
-        """`careful` takes a range from the mean of each image's extremes, which a few outliers do not widen."""
         from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
 
         from compress.runtimes.onnx_layers import weighted
 
-        job, name = self.job, self.layers.model.graph.input[0].name
-        assert job.calibration is not None
-        path, spared = job.new_path(".onnx"), self.layers.touching(float_layers, writers=True)
+        job, spared = self.job, self.layers.touching(float_layers, writers=True)
         if self.layers.spares_all(spared):
             return build(job), weighted(spared)
-        feeds = ({name: batch} for batch in job.batches(job.calibration))
+        path = job.new_path(".onnx")
         quantize_static(
             self.source,
             path,
-            SimpleNamespace(get_next=lambda: next(feeds, None)),
-            QuantFormat.QDQ,
+            calibration_cache_path=self._ranges(careful),
+            quant_format=QuantFormat.QDQ,
             per_channel=True,
             activation_type=QuantType.QUInt8 if job.portable or "SSE2" in instruction_sets() else QuantType.QInt8,
             weight_type=QuantType.QInt8,
             reduce_range=job.may_saturate,
             nodes_to_exclude=[node.name for node in spared],
-            extra_options={"CalibMovingAverage": careful},
         )
         return job.artefact(__name__, path), weighted(spared)
 

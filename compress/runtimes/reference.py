@@ -19,7 +19,7 @@ from compress.runtimes import Unsupported
 Outputs = list[np.ndarray]
 Run = Callable[[np.ndarray], Outputs]
 
-TOLERANCE = 1e-4  # of an output's largest value
+TOLERANCE = 5e-4  # of an output's largest value. Most networks are within 1e-5, but some with attention reach 1e-4
 APPROXIMATION = 1e-6  # libraries' sigmoid and tanh are off by up to this much, however small their result
 TIES = 1e-3  # the share of a discrete output, such as an argmax, that may fall the other way
 ROUNDING = 1e-6  # a relative change in the input that stands for summing in another order

@@ -15,7 +15,7 @@ from compress.deploy.export import export
 from compress.engines import Artefact
 from compress.runtimes import int8
 from compress.runtimes.base import Job
-from tests.helpers import ROOT, needs_native
+from tests.helpers import ROOT, error, needs_native
 
 X = torch.randn(1, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 PEERS = {"onnxruntime": "ort", "openvino": "ov"}
@@ -106,3 +106,11 @@ def test_exports_give_the_same_outputs_on_a_cpu_without_vnni(tmp_path):
     )
     subprocess.run(["qemu-x86_64", "-cpu", "Haswell", sys.executable, "-c", code], check=True, cwd=ROOT)
     assert min(decibels(got, model(images[:1])) for got in np.load("y.npy")) > 30
+
+
+def test_the_rare_peaks_of_a_map_are_not_clipped_to_gain_decibels():
+    """One image in eight holds an object, a hundred times as bright as the rest. Those held apart hold none."""
+    model, images = nn.Sequential(*(nn.Conv2d(3, 3, 1, bias=False) for _ in range(2))), torch.randn(32, 3, 8, 8)
+    images[::8, :, 4, 4] = 100
+    run = compress.compile(model, X, "onnxruntime", "int8", calibration=[images])
+    assert error(run(images[::8]), model(images[::8])) < 0.1

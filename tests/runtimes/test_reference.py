@@ -54,7 +54,7 @@ def test_native_never_freezes_a_function_that_the_tracer_cannot_see_into():
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (lambda y: [y * 1.001], "'outputs' is off by .* differs on the example too"),
+        (lambda y: [y * 1.002], "'outputs' is off by .* differs on the example too"),
         (lambda y: [np.where(y == y.max(), np.nan, y)], "off by nan"),
         (lambda y: [y[0]], r"shape \(8, 7, 7\) where PyTorch's has \(1, 8, 7, 7\)"),
         (lambda y: [y, y], "2 outputs where PyTorch has 1"),

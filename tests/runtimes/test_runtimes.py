@@ -133,3 +133,10 @@ def test_outputs_come_in_the_models_own_containers(runtime):
     assert list(got) == ["out", "none", "aux"] and got["none"] is None
     assert type(got["aux"]) is list and type(got["aux"][1]) is tuple and type(got["out"]) is np.ndarray
     torch.testing.assert_close(map_leaves(torch.from_numpy, got), wanted, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(("kernel", "dilation"), [(3, 2), ((2, 5), 3), (4, (1, 2))])
+def test_same_padding_with_dilation_runs_on_onnxruntime(kernel, dilation):
+    model = torch.nn.Conv2d(3, 4, kernel, padding="same", dilation=dilation)
+    assert error(compress.compile(model, X, "onnxruntime")(X), model(X)) < 1e-5
