@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from compress.console import library_logs_silenced, say
 from compress.engines import Artefact
-from compress.errors import UserError, first_line
+from compress.errors import UserError, first_line, ran_out_of_memory
 from compress.methods import stack_batches
 from compress.runtimes import RUNTIMES, Unsupported, check_settings, default_runtime, int8, require
 from compress.runtimes.base import Compiled, Job
@@ -24,11 +24,13 @@ def failures_refused(runtime: str) -> Iterator[None]:
     """Exporters and compilers fail in many ways of their own, and none should stop the other runtimes."""
     try:
         yield
-    except (Unsupported, MemoryError, OSError):
+    except (Unsupported, OSError):
         raise
     except UserError as error:
         raise Unsupported(str(error)) from error
     except Exception as error:
+        if ran_out_of_memory(error):  # which has a message of its own
+            raise
         raise Unsupported(f"{runtime} cannot take this model: {first_line(error)}. Use another runtime.") from error
 
 

@@ -20,6 +20,16 @@ if TYPE_CHECKING:
     from compress.runtimes.base import Job
     from compress.runtimes.reference import Run
 
+WEIGHTED = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
+
+
+def _precision(model: ov.CompiledModel) -> str:
+    """Of the layers with weights. Others may hold masks, which are bytes too."""
+    facts = [op.get_rt_info() for op in model.get_runtime_model().get_ops()]
+    used = {each["runtimePrecision"].astype(str) for each in facts if each["layerType"].astype(str) in WEIGHTED}
+    names = {"u8": "int8", "i8": "int8", "bf16": "bf16", "f16": "fp16"}
+    return "+".join(sorted({names[name] for name in used if name in names})) or "fp32"
+
 
 def load(artefact: Artefact) -> Engine:
     settings = {
@@ -36,9 +46,7 @@ def load(artefact: Artefact) -> Engine:
             local.request = model.create_infer_request()
         return list(local.request.infer(images, share_inputs=True).to_tuple())
 
-    used = {op.get_rt_info()["runtimePrecision"].astype(str) for op in model.get_runtime_model().get_ops()}
-    names = {"u8": "int8", "i8": "int8", "bf16": "bf16", "f16": "fp16"}
-    return Engine(run, "+".join(sorted({names[name] for name in used if name in names})) or "fp32")
+    return Engine(run, _precision(model))
 
 
 def _saved(job: Job, model: ov.Model) -> Artefact:
@@ -101,7 +109,7 @@ class Quantiser:
     def trials(self, artefact: Artefact) -> Iterator[tuple[str, Run]]:
         from compress.runtimes.onnx_layers import Grid
 
-        grids = {}
+        grids: dict[str, Grid] = {}
         for op in ov.Core().read_model(artefact.path).get_ops():
             if op.get_type_name() == "FakeQuantize":
                 source, low, high, *_ = op.input_values()

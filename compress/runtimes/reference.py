@@ -67,7 +67,7 @@ class Reference:
     def probes(self) -> list[tuple[np.ndarray, Outputs]]:
         """Batches of the example's shape with other values, means and scales, and the model's outputs for each."""
         random, unit = np.random.default_rng(1), float(self.example.std()) or 1.0
-        batches = [
+        batches: list[np.ndarray] = [
             unit * (deviation * random.standard_normal(self.example.shape, np.float32) + mean)
             for deviation, mean in PROBES
         ]
