@@ -2,7 +2,8 @@
 
 from compress.runtimes.native.node import Node, ordered
 from compress.runtimes.native.operators.convolution import Conv
-from compress.runtimes.native.operators.winograd import Winograd, best_plan
+from compress.runtimes.native.operators.winograd import Winograd
+from compress.runtimes.native.operators.winograd_plan import best_plan
 from compress.runtimes.native.targets import PORTS, Target
 
 # A direct convolution compiles sooner, rounds less and fuses with its neighbours, so a small gain is not taken.

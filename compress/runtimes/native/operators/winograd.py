@@ -19,35 +19,27 @@ The weights are packed in the order that those loops read them:
     panel, point's row, point's column, input channel, output channel in the panel
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
-from itertools import product
 from math import ceil
 
 import halide as hl
 import numpy as np
 
-from compress.runtimes.native.node import FLOAT, Constants, Node, Role, Size, Window
+from compress.runtimes.native.node import FLOAT, Constants, Node, Role, Window
 from compress.runtimes.native.operators.convolution import Part
 from compress.runtimes.native.operators.indices import Indices
+from compress.runtimes.native.operators.winograd_plan import LINE_FLOATS, Plan, Work, best_plan
 from compress.runtimes.native.pipeline import GUARD, Layout, Pipeline, c, lane, unroll_vectors, x, xi, y, yi
-from compress.runtimes.native.targets import CACHE_LINE, LATENCY, PORTS, Target
+from compress.runtimes.native.targets import Target
 
 # By the side of a tile. The last point is always infinity. Points in ± pairs share half of their arithmetic, and these
 # two, whose powers stay near 1 and are exact in binary, round less than the textbook's 1 and 2.
 NEAR, FAR = 0.625, 1.5
 POINTS = {2: (0, 1, -1), 4: (0, NEAR, -NEAR, FAR, -FAR)}
 
-LINE_FLOATS = CACHE_LINE // FLOAT.itemsize
-L2_BYTES = 1 << 20
-MOST_TILES = 64  # in a block; more would only push its patches out of the cache
-MEMORY_RATE, L3_RATE, L2_RATE = 8, 16, 64  # bytes in a cycle
-PATCH_CYCLES, TILE_CYCLES = 4, 2  # of the transforms, for each point of a vector of channels
-PREFETCH_BYTES = 256 << 10
-
 f32 = hl.f32
-row, column, tile, group, panel, step, ahead = map(hl.Var, ("row", "column", "tile", "group", "panel", "step", "ahead"))
+row, column, tile, group, panel, line = map(hl.Var, ("row", "column", "tile", "group", "panel", "line"))
 block_x, block_y, task, panel_task = map(hl.Var, ("block_x", "block_y", "task", "panel_task"))
 
 
@@ -80,84 +72,6 @@ def _tile_transform(m: Sequence[hl.Expr]) -> list[hl.Expr]:
     return [first + m[0], *middle, last + m[5]]
 
 
-@dataclass(frozen=True)
-class Work:
-    """All that the choice of a plan depends on."""
-
-    size: Size
-    inputs: int  # channels that are summed
-    transformed: int  # vectors of input channels that hold them
-    outputs: int  # vectors of output channels
-    target: Target
-    threads: int
-
-
-@dataclass(frozen=True)
-class Plan:
-    side: int  # of a tile
-    rows: int  # of tiles in a block
-    columns: int
-    vectors: int  # in a panel
-    group: int  # tiles in a group
-    panel_tasks: int = 1  # threads that share a block by panels. Each transforms its patches for itself.
-
-    @property
-    def patch(self) -> int:
-        return self.side + 2
-
-    @property
-    def groups(self) -> int:
-        return ceil(self.rows * self.columns / self.group)
-
-    @property
-    def tiles(self) -> int:
-        """In a block, with those that only fill its last group."""
-        return self.groups * self.group
-
-    def share(self, work: Work) -> tuple[int, int]:
-        """The rows of blocks and the panels that one thread takes."""
-        block_rows, panels = ceil(work.size[0] / (self.side * self.rows)), work.outputs // self.vectors
-        return ceil(block_rows / (work.threads // self.panel_tasks)), ceil(panels / self.panel_tasks)
-
-    def cycles(self, work: Work) -> float:
-        """An estimate for one thread's share."""
-        (block_rows, panels), points, vector_bytes = self.share(work), self.patch**2, work.target.lanes * FLOAT.itemsize
-        blocks, sums = block_rows * ceil(work.size[1] / (self.side * self.columns)), self.group * self.vectors
-        # One input is broadcast in a cycle. Then comes the loop's own cost, and slack for its loads.
-        channel = max(sums / PORTS, self.group, LATENCY) + 0.5 + (self.group + 2 * self.vectors) / 16
-        products = blocks * panels * points * self.groups * (work.inputs * channel + sums + LATENCY)
-        per_point = work.transformed * PATCH_CYCLES + panels * self.vectors * TILE_CYCLES
-        transforms = blocks * self.tiles * points * per_point
-
-        weight_bytes = panels * points * work.inputs * self.vectors * vector_bytes
-        patch_bytes = self.tiles * points * work.transformed * vector_bytes
-        weight_rate = L2_RATE if weight_bytes + 2 * patch_bytes < L2_BYTES else L3_RATE
-        patch_rate = L2_RATE if patch_bytes < L2_BYTES else L3_RATE
-        loads = weight_bytes * (1 / MEMORY_RATE + (blocks - 1) / weight_rate)
-        loads += blocks * panels * patch_bytes / patch_rate
-        return transforms + max(products, loads) + min(products, loads) / 4  # the two overlap, but not wholly
-
-
-def _plans(work: Work) -> Iterator[Plan]:
-    def even_splits(count: int) -> list[int]:
-        return sorted({ceil(count / pieces) for pieces in range(1, count + 1)})
-
-    widths = [vectors for vectors in range(1, 5) if work.outputs % vectors == 0]
-    panel_tasks = [tasks for tasks in range(1, work.threads + 1) if work.threads % tasks == 0]
-    for side in POINTS:
-        for rows, columns in product(*(even_splits(ceil(pixels / side)) for pixels in work.size)):
-            if rows * columns > MOST_TILES:
-                continue
-            for vectors, tiles, tasks in product(widths, even_splits(rows * columns), panel_tasks):
-                if (tiles + 1) * vectors < work.target.registers:  # the sums, a row of weights, and one input
-                    yield Plan(side, rows, columns, vectors, tiles, tasks)
-
-
-@cache
-def best_plan(work: Work) -> Plan:
-    return min(_plans(work), key=lambda plan: plan.cycles(work))
-
-
 def _whole_vectors(part: Part, lanes: int) -> range:
     """The channels of the input that are transformed."""
     return range(int(part.channels[0]) // lanes * lanes, (int(part.channels[-1]) // lanes + 1) * lanes)
@@ -167,14 +81,29 @@ def _zero_outside(value: hl.Expr, position: hl.Expr, extent: int) -> hl.Expr:
     return hl.select((position >= 0) & (position < extent), value, 0)
 
 
-@dataclass(frozen=True)
-class _Operands:
-    """The functions behind one part's matrix products."""
+def _keep_for_block(stored: hl.Func, output: hl.Func, loop: hl.Var, channels: int, plan: Plan) -> None:
+    """In a buffer of each thread's own. Strides of odd numbers of cache lines spread it over the cache's sets."""
+    stored.compute_at(output, loop).hoist_storage(output, task).store_in(hl.MemoryType.Heap).never_partition_all()
+    stored.bound(c, 0, channels).bound(tile, 0, plan.tiles).bound_extent(block_x, 1).bound_extent(block_y, 1)
+    stored.reorder_storage(c, tile, column, row).bound_storage(tile, plan.tiles | 1)
+    stored.bound_storage(c, (ceil(channels / LINE_FLOATS) | 1) * LINE_FLOATS)
 
-    half_patches: hl.Func  # Bᵀ d
-    patches: hl.Func  # Bᵀ d B
-    weights: hl.Func
-    channel: hl.RVar
+
+def _write_out(half: hl.Func, reader: hl.Func) -> None:
+    """The first half of a transform, as straight-line code for each vector of channels that the second half takes."""
+    half.compute_at(reader, c).store_in(hl.MemoryType.Stack)
+    half.reorder(c, row, column).vectorize(c).unroll(row).unroll(column)
+
+
+@dataclass(frozen=True)
+class _Funcs:
+    """What `define` leaves for `schedule`. Each list has an item for each part."""
+
+    patches: list[tuple[hl.Func, hl.Func]]  # Bᵀ d, and Bᵀ d B
+    channels: list[hl.RVar]
+    sums: hl.Func  # of one group, in registers
+    products: hl.Func  # the sums of a whole block, for one panel
+    half_tiles: hl.Func  # Aᵀ times those
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
@@ -247,29 +176,23 @@ class Winograd(Node):
         patches[c, column, row, *place] = hl.mux(column, _patch_transform(along_row))
         return half, patches
 
-    def _define_weights(self, pipeline: Pipeline, plan: Plan, number: int) -> hl.Func:
-        """With `ahead` at 1, it names the weights to prefetch: each group takes an equal share of the next point's."""
-        count, weights = len(self.parts[number].channels), hl.Func("weights")
-        point = (panel * plan.patch + row) * plan.patch + column
-        upcoming = count + (group * count + step) // plan.groups
-        index = point * count + hl.select(ahead == 0, step, upcoming)
-        weights[c, ahead, step, group, column, row, panel] = pipeline.constants[self, f"weight{number}"][c, index]
-        return weights
-
     def define(self, pipeline: Pipeline, *values: hl.Expr) -> hl.Expr:
-        plan, lanes, operands = self.plan(pipeline.layout), pipeline.target.lanes, []
+        plan, lanes = self.plan(pipeline.layout), pipeline.target.lanes
         sums, products, half_tiles = map(hl.Func, ("sums", "products", "half_tiles"))
         point, place = (column, row), (tile, block_x, block_y)
+        funcs = pipeline.inner[self] = _Funcs([], [], sums, products, half_tiles)
         sums[c, *point, panel, *place] = f32(0)
         for number, part in enumerate(self.parts):
             half_patches, patches = self._define_patches(pipeline, plan, number)
-            weights, domain = self._define_weights(pipeline, plan, number), hl.RDom([(0, len(part.channels))])
-            channel = self._channels(number, lanes).below(len(_whole_vectors(part, lanes)), pipeline, self, domain.x)
-            weight = weights[c, 0, domain.x, tile // plan.group, *point, panel]
-            sums[c, *point, panel, *place] += patches[channel, *point, *place] * weight
-            operands.append(_Operands(half_patches, patches, weights, domain.x))
+            count, transformed = len(part.channels), len(_whole_vectors(part, lanes))
+            channel = hl.RDom([(0, count)]).x
+            value = patches[self._channels(number, lanes).below(transformed, pipeline, self, channel), *point, *place]
+            first_weight = ((panel * plan.patch + row) * plan.patch + column) * count
+            weight = pipeline.constants[self, f"weight{number}"][c, first_weight + channel]
+            sums[c, *point, panel, *place] += value * weight
+            funcs.patches.append((half_patches, patches))
+            funcs.channels.append(channel)
         products[c, *point, panel, *place] = sums[c, *point, panel, *place]
-        pipeline.inner[self] = operands, sums, products, half_tiles
 
         # In `half_tiles`, x and y count tiles.
         panel_width, side = plan.vectors * lanes, plan.side
@@ -279,50 +202,53 @@ class Winograd(Node):
         along_row = [half_tiles[c, each, y % side, x // side, y // side] for each in range(plan.patch)]
         return hl.mux(x % side, _tile_transform(along_row)) + pipeline.constants[self, "bias"][c]
 
-    def schedule(self, pipeline: Pipeline, func: hl.Func) -> None:
-        layout, lanes, (operands, sums, products, half_tiles) = (
-            pipeline.layout,
-            pipeline.target.lanes,
-            pipeline.inner[self],
+    def _prefetch(self, pipeline: Pipeline, plan: Plan, number: int) -> None:
+        """Each group fetches an equal share of the next point's weights, so that memory is read at a steady rate."""
+        funcs, count = pipeline.inner[self], len(self.parts[number].channels)
+        # An offset can refer to the loops around it only by the full names that Halide gives them.
+        channel = hl.Var(f"{funcs.sums.name()}.s{number + 1}.{funcs.channels[number].name()}")
+        own_group = hl.Var(f"{funcs.products.name()}.s0.{tile.name()}.{group.name()}")
+        upcoming = count + (own_group * count + channel) // plan.groups
+        funcs.sums.update(number).prefetch(
+            image=pipeline.constants[self, f"weight{number}"],
+            at=line,
+            offset=upcoming - channel,
+            strategy=hl.PrefetchBoundStrategy.NonFaulting,
+            **{"from": funcs.channels[number]},
         )
+
+    def _schedule_products(self, pipeline: Pipeline, plan: Plan, work: Work) -> None:
+        lanes, funcs = pipeline.target.lanes, pipeline.inner[self]
+        funcs.products.bound_extent(panel, 1).split(tile, group, tile, plan.group).reorder(c, tile, group, column, row)
+        funcs.sums.compute_at(funcs.products, group).store_in(hl.MemoryType.Register)
+        for stage in funcs.products, funcs.sums:
+            unroll_vectors(stage, lanes).unroll(tile)
+        for number, channel in enumerate(funcs.channels):
+            update = unroll_vectors(funcs.sums.update(number), lanes).split(c, line, c, plan.line_vectors(work))
+            update.reorder(lane, c, tile, line, channel).unroll(c).unroll(tile).unroll(line)
+            if plan.prefetches(work) and len(self.parts[number].channels) > 1:  # or there is no loop to refer to
+                self._prefetch(pipeline, plan, number)
+
+    def schedule(self, pipeline: Pipeline, func: hl.Func) -> None:
+        layout, lanes, funcs = pipeline.layout, pipeline.target.lanes, pipeline.inner[self]
         plan, work = self.plan(layout), self.work(layout.target, layout.threads)
-        (block_rows, panels), panel_width = plan.share(work), plan.vectors * lanes
-
-        def keep_for_block(stored: hl.Func, level: hl.Var, channels: int) -> None:
-            """Its strides are odd numbers of cache lines, which spreads tiles and points over the cache's sets."""
-            stored.compute_at(func, level).hoist_storage(func, task).store_in(hl.MemoryType.Heap).never_partition_all()
-            stored.bound(c, 0, channels).bound(tile, 0, plan.tiles).bound_extent(block_x, 1).bound_extent(block_y, 1)
-            stored.reorder_storage(c, tile, column, row).bound_storage(tile, plan.tiles | 1)
-            stored.bound_storage(c, (ceil(channels / LINE_FLOATS) | 1) * LINE_FLOATS)
-
-        func.split(c, c, lane, lanes).split(c, panel, c, plan.vectors).split(panel, panel_task, panel, panels, GUARD)
+        block_rows, panels = plan.share(work)
+        # Tiles keep to their grid, so those at the far edges are computed whole and stored in part.
         func.split(x, x, xi, plan.side, GUARD).split(x, block_x, x, plan.columns, GUARD)
         func.split(y, y, yi, plan.side, GUARD).split(y, block_y, y, plan.rows, GUARD)
-        func.split(block_y, task, block_y, block_rows, GUARD)
+        func.split(c, c, lane, lanes).split(c, panel, c, plan.vectors)
+        func.split(block_y, task, block_y, block_rows, GUARD).split(panel, panel_task, panel, panels, GUARD)
         func.reorder(lane, xi, yi, c, x, y, panel, block_x, block_y, task, panel_task).never_partition_all()
         func.vectorize(lane).unroll(xi).unroll(yi).fuse(task, panel_task, task)
         if layout.threads > 1:
             func.parallel(task)
-        half_tiles.compute_at(func, c).store_in(hl.MemoryType.Stack).bound(row, 0, plan.side)
-        half_tiles.bound_extent(c, lanes).bound_extent(x, 1).bound_extent(y, 1)
-        half_tiles.reorder(c, row, column).vectorize(c).unroll(row).unroll(column)
 
-        keep_for_block(products, panel, panel_width)
-        products.bound_extent(panel, 1).split(tile, group, tile, plan.group).reorder(c, tile, group, column, row)
-        unroll_vectors(products, lanes).unroll(tile)
-        unroll_vectors(sums.compute_at(products, group).store_in(hl.MemoryType.Register), lanes).unroll(tile)
-        for number, (part, own) in enumerate(zip(self.parts, operands, strict=True)):
-            unroll_vectors(sums.update(number).reorder(c, tile, own.channel), lanes).unroll(tile)
-            keep_for_block(own.patches, block_x, len(_whole_vectors(part, lanes)))
-            own.patches.split(c, c, lane, lanes).reorder(lane, column, row, c, tile)
-            own.patches.vectorize(lane).unroll(column).unroll(row)
-            own.half_patches.compute_at(own.patches, c).store_in(hl.MemoryType.Stack)
-            own.half_patches.reorder(c, row, column).vectorize(c).unroll(row).unroll(column)
-            packed = pipeline.constants[self, f"weight{number}"]
-            if layout.constants[self, f"weight{number}"].nbytes > PREFETCH_BYTES:
-                # Halide prefetches properly only a line at a time.
-                own.weights.compute_at(sums, own.channel).store_in(hl.MemoryType.Register).bound_extent(group, 1)
-                own.weights.split(c, c, xi, min(LINE_FLOATS, panel_width), hl.TailStrategy.ShiftInwards).unroll(c)
-                unroll_vectors(own.weights, lanes, xi)
-                faultless = hl.PrefetchBoundStrategy.NonFaulting
-                own.weights.prefetch(image=packed, at=c, strategy=faultless, **{"from": ahead})
+        for part, (half_patches, patches) in zip(self.parts, funcs.patches, strict=True):
+            _keep_for_block(patches, func, block_x, len(_whole_vectors(part, lanes)), plan)
+            patches.split(c, c, lane, lanes).reorder(lane, column, row, c, tile)
+            patches.vectorize(lane).unroll(column).unroll(row)
+            _write_out(half_patches, patches)
+        _keep_for_block(funcs.products, func, panel, plan.vectors * lanes, plan)
+        self._schedule_products(pipeline, plan, work)
+        funcs.half_tiles.bound(row, 0, plan.side).bound_extent(c, lanes).bound_extent(x, 1).bound_extent(y, 1)
+        _write_out(funcs.half_tiles, func)
