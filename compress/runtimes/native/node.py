@@ -88,9 +88,15 @@ class Node:
         """Whether it cares where a row ends. If no node of a kernel does, its maps are treated as one long row."""
         return self.window is not None
 
+    def width(self, target: Target) -> int:
+        """The channels computed for each pixel, with those that only fill a vector."""
+        return target.padded(self.channels)
+
     def pitch(self, target: Target) -> int:
         """The channels stored for each pixel. A multiple of 512 bytes would put all pixels in a few cache sets."""
-        channels = target.padded(self.channels)
+        channels = self.width(target)
+        if self.dtype.itemsize == 2 and channels > target.lanes:  # so that whole vectors of them are aligned
+            channels += -channels % (2 * target.lanes)
         aliased = channels * self.dtype.itemsize % 512 == 0 and self.pixels > 1
         return channels + CACHE_LINE // self.dtype.itemsize * aliased
 

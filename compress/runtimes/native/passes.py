@@ -8,6 +8,12 @@ from compress.runtimes.native.operators.elementwise import Affine
 from compress.runtimes.native.operators.resampling import Pad
 
 
+def substitute(new: Node, old: Node, users: dict[Node, list[Node]]) -> None:
+    users[new] = users[old]
+    for user in users[old]:
+        user.inputs = [new if each is old else each for each in user.inputs]
+
+
 def fold_affines(outputs: list[Node]) -> None:
     """A per-channel scale and shift, such as BatchNorm, goes into the weights of the node that feeds only it."""
     nodes = ordered(outputs)
@@ -17,9 +23,7 @@ def fold_affines(outputs: list[Node]) -> None:
             continue
         (source,) = node.inputs
         if len(users[source]) == 1 and source.absorb_affine(node.scale, node.shift):
-            users[source] = users[node]
-            for user in users[node]:
-                user.inputs = [source if each is node else each for each in user.inputs]
+            substitute(source, node, users)
 
 
 def pad_dense_windows(outputs: list[Node]) -> None:

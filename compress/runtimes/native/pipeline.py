@@ -64,7 +64,7 @@ class Layout:
         (height, width), pitch = self.size(node), node.pitch(self.target)
         if node.planar:
             return (node.channels, width, height), (node.pixels, 1, width)
-        return (self.target.padded(node.channels), width, height), (1, pitch, pitch * width)
+        return (node.width(self.target), width, height), (1, pitch, pitch * width)
 
     def per_channel(self, values: np.ndarray) -> np.ndarray:
         """With zeros for the channels that only fill the last vectors."""

@@ -11,7 +11,7 @@ from torch import nn
 from compress.console import progress
 from compress.graph.trace import trace
 from compress.runtimes.base import Job
-from compress.runtimes.native import compiler, passes, quantisation
+from compress.runtimes.native import compiler, fixed_point, passes, quantisation
 from compress.runtimes.native.fusion import Kernel, fuse
 from compress.runtimes.native.lowering import lower
 from compress.runtimes.native.lowering.decompositions import Decompositions
@@ -100,6 +100,7 @@ def compile_program(job: Job, precision: str, float_layers: Collection[str] = ()
     passes.fold_affines(outputs)
     passes.pad_dense_windows(outputs)
     int8_layers = list(dict.fromkeys(conv.layer for conv in quantisation.quantise(outputs, target)))
+    fixed_point.narrow_depthwise(outputs, target)
     program = Program(target, tuple(job.example.shape[1:]), job.output_shapes, int8_layers)
     kernels = fuse(outputs)
     places = _allocate(kernels, outputs, program)

@@ -11,7 +11,8 @@ The steps fold into the weights, which are then rounded with one scale for each 
 The second sum is a constant, and joins the bias.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -22,6 +23,7 @@ from compress.runtimes.native.lowering.decompositions import Decompositions
 from compress.runtimes.native.node import Node, ordered, users_of
 from compress.runtimes.native.operators.convolution import Conv, Part, Quantisation, Statistics
 from compress.runtimes.native.operators.elementwise import Affine, Quantise, Unary
+from compress.runtimes.native.operators.resampling import ImageBytes, Pad
 from compress.runtimes.native.passes import fold_affines
 from compress.runtimes.native.targets import Target
 
@@ -30,12 +32,10 @@ CEILINGS = {"relu": np.inf, "relu6": 6.0}  # of the activations whose work the l
 
 
 def calibrate(model: nn.Module, images: Tensor) -> dict[int, Statistics]:
-    """What each dense layer reads, by the number of its operator. One image at a time, to spare memory."""
+    """What each layer reads, by the number of its operator. One image at a time, to spare memory."""
     seen: dict[int, Statistics] = {}
 
     def observe(op: Op, x: Tensor) -> None:
-        if op.depthwise:
-            return
         values = x.reshape(-1, x.shape[-1]).T if op.kind == "linear" else x.transpose(0, 1).flatten(1)
         low, high, mean = (each.numpy() for each in (values.amin(1), values.amax(1), values.mean(1) / len(images)))
         if old := seen.get(op.number):
@@ -63,6 +63,12 @@ class Grid:
         own = np.maximum(high - low, widest / 256)
         return cls(np.sqrt(own * widest) / LEVELS, np.rint(-LEVELS * low / own))
 
+    @classmethod
+    def of_image(cls, low: np.ndarray, high: np.ndarray) -> "Grid":
+        """The levels of the bytes that it was made from, which loses nothing. Its zero lies between two of them."""
+        step = (high - low).clip(1e-6) / LEVELS
+        return cls(step, -low / step)
+
 
 def _grids(convs: list[Conv]) -> dict[Node, Grid]:
     """A tensor has one grid, however many convolutions read parts of it."""
@@ -73,19 +79,26 @@ def _grids(convs: list[Conv]) -> dict[Node, Grid]:
             low, high = ranges.setdefault(source, np.zeros((2, source.channels)))
             np.minimum.at(low, part.channels, part.statistics.low)
             np.maximum.at(high, part.channels, part.statistics.high)
-    return {source: Grid.covering(*own) for source, own in ranges.items()}
+    return {source: (Grid.of_image if source.planar else Grid.covering)(*own) for source, own in ranges.items()}
 
 
-def _levels(source: Node, grid: Grid, alone: bool, target: Target) -> Node:
-    """If nothing else reads a ReLU, the grid's own limits do its work, and the scale can fold into the layer before."""
-    highest = np.full(source.channels, float(LEVELS))
+def scaled_to_levels(source: Node, scale: np.ndarray, shift: np.ndarray, **fields: Any) -> Quantise:
+    scaled = Affine(inputs=[source], shape=source.shape, layer=source.layer, scale=np.float32(scale), shift=np.float32(shift))
+    return Quantise(inputs=[scaled], shape=source.shape, layer=source.layer, **fields)
+
+
+def _levels(source: Node, grid: Grid, users: dict[Node, list[Node]], alone: bool, target: Target) -> Node:
+    """`alone` says that nothing needs the floats, so the rounding can move up, towards the layer that makes them."""
+    dtype, shift = np.dtype(target.activations), grid.zero + 0.5
+    if source.planar:
+        scale, shift = np.float32(1 / grid.step), np.float32(shift)
+        return ImageBytes(inputs=[source], shape=source.shape, dtype=dtype, scale=scale, shift=shift)
+    if alone and isinstance(source, Pad) and users[source.inputs[0]] == [source]:
+        inside = _levels(source.inputs[0], grid, users, alone, target)
+        return replace(source, inputs=[inside], dtype=dtype, zero=(grid.zero - target.offset).astype(dtype))
     if alone and isinstance(source, Unary) and source.function in CEILINGS:
-        highest = np.minimum(highest, CEILINGS[source.function] / grid.step + 0.5)
-        (source,) = source.inputs
-    scale, shift = np.float32(1 / grid.step), np.float32(grid.zero + 0.5)
-    scaled = Affine(inputs=[source], shape=source.shape, layer=source.layer, scale=scale, shift=shift)
-    dtype = np.dtype(target.activations)
-    return Quantise(inputs=[scaled], shape=source.shape, layer=source.layer, dtype=dtype, highest=np.float32(highest))
+        (source,) = source.inputs  # the limits of the grid do its work, so the scale can fold into the layer before
+    return scaled_to_levels(source, 1 / grid.step, shift, dtype=dtype, offset=target.offset)
 
 
 def _in_whole_runs(part: Part, grid: Grid, run: int) -> tuple[Part, np.ndarray]:
@@ -114,17 +127,24 @@ def _round_weights(conv: Conv, grids: list[Grid], target: Target) -> None:
     conv.bias, conv.quantisation = np.float32(bias), Quantisation(np.float32(rescale), target.dot)
 
 
+def _is_worth_rounding(conv: Conv, target: Target) -> bool:
+    """An image's few channels fill only one run, which pays with three or four of them and a dot product of four."""
+    if any(source.planar for source in conv.inputs):
+        return len(conv.inputs) == 1 and conv.inputs[0].channels in (3, 4) and target.dot == 4
+    return conv.needs_rows or conv.channels > 1  # one output costs less than rounding its inputs would
+
+
 def quantise(outputs: list[Node], target: Target) -> list[Conv]:
-    """In place: every convolution that has statistics, but for those that read the image. Returns them."""
+    """In place: the convolutions that have statistics, and that it makes faster. Returns them."""
     nodes = ordered(outputs)
     convs = [node for node in nodes if isinstance(node, Conv) and node.parts[0].statistics]
-    convs = [conv for conv in convs if not any(source.planar for source in conv.inputs)]
+    convs = [conv for conv in convs if _is_worth_rounding(conv, target)]
     users, grids = users_of(nodes), _grids(convs)
-    levels = {source: _levels(source, grid, set(users[source]) <= set(convs), target) for source, grid in grids.items()}
-    grids_read = {conv: [grids[source] for source in conv.inputs] for conv in convs}
+    levels = {
+        source: _levels(source, grid, users, set(users[source]) <= set(convs), target) for source, grid in grids.items()
+    }
     for conv in convs:
+        _round_weights(conv, [grids[source] for source in conv.inputs], target)
         conv.inputs = [levels[source] for source in conv.inputs]
     fold_affines(outputs)
-    for conv in convs:
-        _round_weights(conv, grids_read[conv], target)
     return convs

@@ -50,7 +50,7 @@ def _buffer(pipeline: Pipeline, stage: Stage) -> None:
     else:
         func.compute_at(pipeline.output, strip).never_partition([y])
     if not node.planar and (stage.anchor or node.pixels == 1):
-        func.bound(c, 0, target.padded(node.channels))
+        func.bound(c, 0, node.width(target))
     if node.pixels == 1:
         return
     if not node.planar:

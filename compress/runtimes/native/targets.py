@@ -48,6 +48,15 @@ class Target:
     cpu: str | None = None  # LLVM's name for a CPU with VNNI, where Halide has no target for it
 
     @property
+    def architecture(self) -> str:
+        return self.halide.partition("-")[0]
+
+    @property
+    def multiplies_by_lane(self) -> bool:
+        """Arm multiplies a vector by one lane of another, so inputs are loaded a vector at a time, not broadcast."""
+        return self.architecture == "arm"
+
+    @property
     def offset(self) -> int:
         """What is taken from a level between 0 and 255 to store it."""
         return 128 if self.activations == "int8" else 0

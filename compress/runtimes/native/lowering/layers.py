@@ -69,7 +69,10 @@ def _conv(tensors: Tensors, op: Op) -> None:
     if window == Window() and view.size == _size(op):
         tensors.put(op, view.each(Affine, view.size, op.layer, {}, scale=weight.flatten(), shift=bias))
     else:
-        tensors.put(op, view.each(Depthwise, _size(op), op.layer, {"window": window}, weight=weight[:, 0], bias=bias))
+        arrays = {"weight": weight[:, 0], "bias": bias}
+        if seen := tensors.statistics.get(op):
+            arrays["reach"] = np.maximum(-seen.low, seen.high).repeat(repeats)
+        tensors.put(op, view.each(Depthwise, _size(op), op.layer, {"window": window}, **arrays))
 
 
 @handles("linear")

@@ -8,8 +8,9 @@ a tile's channels form a *panel*, packed in the order that the loop reads them:
 A *run* is the neighbouring channels that the target's integer instruction sums in each lane. In floats it is one.
 """
 
-from dataclasses import dataclass
-from math import ceil
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from math import ceil, gcd
 
 import halide as hl
 import numpy as np
@@ -36,7 +37,7 @@ class Statistics:
         return Statistics(self.low[channels], self.high[channels], self.mean[channels])
 
 
-@dataclass
+@dataclass(frozen=True)
 class Part:
     """What a convolution takes from one of its inputs."""
 
@@ -58,14 +59,24 @@ class Tile:
     rows: int
 
 
+def _fits(tile: Tile, target: Target, integer: bool) -> bool:
+    """Whether the registers hold its sums, one row of weights and its inputs."""
+    pixels = tile.columns * tile.rows
+    sums_and_weights = tile.vectors * (pixels + (pixels > 1))
+    if target.multiplies_by_lane:
+        return sums_and_weights + pixels + 2 <= target.registers  # and two for LLVM to load ahead into
+    # One broadcast input, and the product if it is not fused. With no more to spare than that, LLVM copies the sums
+    # of a dot-product loop from register to register.
+    return sums_and_weights + (1 if not integer else 2 if target.dot == 2 else 4) <= target.registers
+
+
 def best_tile(vectors: int, region: Size, target: Target, integer: bool) -> Tile:
     """The tile that covers `vectors` of channels over a `region` of pixels in the fewest cycles."""
-    # Beside the sums and one row of weights: the broadcast input, and the product if it is not fused.
-    free = target.registers - 1 - (integer and target.dot == 2)
 
     def cycles(tile: Tile) -> float:
         pixels = tile.columns * tile.rows
-        step = max(pixels * tile.vectors / PORTS, pixels, LATENCY)  # one input is broadcast in a cycle
+        broadcasts = 0 if target.multiplies_by_lane else pixels  # one in a cycle
+        step = max(pixels * tile.vectors / PORTS, broadcasts, LATENCY)
         # The loop's own cost, and slack for cache misses: fewer loads leave more, and the weights miss most.
         step += 1 + (pixels + 2 * tile.vectors) / 16
         return step * vectors / tile.vectors * ceil(region[1] / tile.columns) * ceil(region[0] / tile.rows)
@@ -75,9 +86,18 @@ def best_tile(vectors: int, region: Size, target: Target, integer: bool) -> Tile
         for across in range(1, 9)
         for rows in range(1, min(2, region[0]) + 1)
         for columns in range(1, min(16, region[1]) + 1)
-        if vectors % across == 0 and across * (columns * rows + (columns * rows > 1)) <= free
+        if vectors % across == 0
     )
-    return min(tiles, key=cycles)
+    return min((tile for tile in tiles if _fits(tile, target, integer)), key=cycles)
+
+
+@dataclass(frozen=True)
+class _Loop:
+    """One update of the sums: some of the runs of one input."""
+
+    domain: hl.RDom  # over the channels of a run, the runs that are loaded together, such loads, columns and rows
+    loads: int
+    loaded: hl.Func | None  # the inputs, if they wait in registers
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
@@ -105,8 +125,10 @@ class Conv(Node):
 
     def absorb_affine(self, scale: np.ndarray, shift: np.ndarray) -> bool:
         self.bias = self.bias * scale + shift
-        for part in self.parts:
-            part.weight = part.weight * scale[:, None, None, None]
+        if self.quantisation:
+            self.quantisation = replace(self.quantisation, rescale=self.quantisation.rescale * scale)
+        else:
+            self.parts = [replace(part, weight=part.weight * scale[:, None, None, None]) for part in self.parts]
         return True
 
     def _run_starts(self) -> list[Indices]:
@@ -143,41 +165,69 @@ class Conv(Node):
             return hl.i32(hl.i16(value) * hl.i16(weight))
         return hl.i32(value) * hl.i32(weight)
 
+    def _accumulate(self, pipeline: Pipeline, sums: hl.Func, number: int, runs: range, together: int) -> _Loop:
+        source, starts = self.inputs[number], self._run_starts()[number]
+        loads, kernel = len(runs) // together, self.window.kernel
+        domain = hl.RDom([(0, extent) for extent in (self.run, together, loads, kernel[1], kernel[0])])
+        in_run, in_load, load, column, row = (domain[axis] for axis in range(5))
+
+        def read(channel: hl.Expr, load: hl.Expr, column: hl.Expr, row: hl.Expr) -> hl.Expr:
+            last_start = pipeline.geometry(source)[0][0] - self.run
+            first = starts.below(last_start + 1, pipeline, self, runs.start + load * together)
+            return pipeline.funcs[source][first + channel, self.window.tap(x, column, 1), self.window.tap(y, row, 0)]
+
+        place, loaded = (in_load * self.run + in_run, load, column, row), None
+        if together > 1:
+            loaded, indices = hl.Func("loaded"), (c, hl.Var(), hl.Var(), hl.Var())
+            loaded[*indices, x, y] = read(*indices)
+        value = read(*place) if loaded is None else loaded[*place, x, y]
+        run = runs.start + load * together + in_load
+        sums[c, x, y, panel] += self._product(value, pipeline.constants[self, f"weight{number}"][in_run, c, run, column, row, panel])
+        return _Loop(domain, loads, loaded)
+
+    def _loops(self, pipeline: Pipeline, sums: hl.Func) -> Iterator[_Loop]:
+        target = pipeline.target
+        for number, (source, starts) in enumerate(zip(self.inputs, self._run_starts(), strict=True)):
+            runs, in_vectors = range(len(starts)), target.multiplies_by_lane and starts.step == self.run and not source.planar
+            together = 4 * target.lanes // (self.run * source.dtype.itemsize) if in_vectors else 1
+            while 1 < together > len(runs) / 2:  # without a loop, LLVM moves the weights out of it and to the stack
+                together //= 2
+            while runs:  # whole vectors of runs, and then ever shorter ones for the rest
+                if whole := len(runs) // together * together:
+                    yield self._accumulate(pipeline, sums, number, runs[:whole], together)
+                runs, together = runs[whole:], together // 2
+
     def define(self, pipeline: Pipeline, *values: hl.Expr) -> hl.Expr:
         panel_width, bias = self.tile(pipeline.layout).vectors * pipeline.target.lanes, pipeline.constants[self, "bias"]
-        sums, domains = hl.Func("sums"), []
+        sums = hl.Func("sums")
         sums[c, x, y, panel] = hl.i32(0) if self.quantisation else bias[panel * panel_width + c]
-        for number, (source, starts) in enumerate(zip(self.inputs, self._run_starts(), strict=True)):
-            domain = hl.RDom([(0, self.run), (0, len(starts)), *((0, side) for side in self.window.kernel[::-1])])
-            in_run, run, column, row = domain.x, domain.y, domain.z, domain.w
-            stored = pipeline.geometry(source)[0][0]
-            channel = starts.below(stored - self.run + 1, pipeline, self, run) + in_run
-            value = pipeline.funcs[source][channel, self.window.tap(x, column, 1), self.window.tap(y, row, 0)]
-            weight = pipeline.constants[self, f"weight{number}"][in_run, c, run, column, row, panel]
-            sums[c, x, y, panel] += self._product(value, weight)
-            domains.append(domain)
-        pipeline.inner[self] = sums, domains
+        pipeline.inner[self] = sums, list(self._loops(pipeline, sums))
         total = sums[c % panel_width, x, y, c // panel_width]
         return hl.f32(total) * pipeline.constants[self, "rescale"][c] + bias[c] if self.quantisation else total
 
     def schedule(self, pipeline: Pipeline, func: hl.Func) -> None:
-        target, tile, (sums, domains) = pipeline.target, self.tile(pipeline.layout), pipeline.inner[self]
+        target, tile, (sums, loops) = pipeline.target, self.tile(pipeline.layout), pipeline.inner[self]
         func.split(c, c, ci, tile.vectors * target.lanes)
         func.split(x, x, xi, tile.columns, SHIFT).split(y, y, yi, tile.rows, SHIFT)
         tile_loops = (c, x, y) if self.finishes_pixels_first else (x, y, c)
         func.reorder(ci, xi, yi, *tile_loops).never_partition([x, y])
         sums.compute_at(func, tile_loops[0]).store_in(hl.MemoryType.Register)
-        unroll_vectors(func, target.lanes, ci).unroll(xi).unroll(yi)
+        narrowing = 4 // func.type().bytes()  # so many vectors of floats are packed into one before it is stored
+        unroll_vectors(func, gcd(narrowing, tile.vectors) * target.lanes, ci).unroll(xi).unroll(yi)
         unroll_vectors(sums, target.lanes).unroll(x).unroll(y)
-        for number, (domain, starts) in enumerate(zip(domains, self._run_starts(), strict=True)):
-            in_run, run, column, row = domain.x, domain.y, domain.z, domain.w
-            update = sums.update(number).reorder(in_run, c, x, y, run, column, row)
-            unroll_vectors(update, target.lanes).unroll(x).unroll(y)
+        for number, loop in enumerate(loops):
+            in_run, in_load, load, column, row = (loop.domain[axis] for axis in range(5))
+            update = sums.update(number).reorder(in_run, c, x, y, in_load, load, column, row)
+            unroll_vectors(update, target.lanes).unroll(x).unroll(y).unroll(in_load)
             if self.run > 1:
                 update.atomic().vectorize(in_run)
-            if len(starts) <= 4:  # the image's colours: too short a loop to repay its branch
-                update.unroll(run)
+            if loop.loaded is not None:
+                loop.loaded.compute_at(sums, load).store_in(hl.MemoryType.Register).vectorize(c).unroll(x).unroll(y)
+            elif loop.loads <= 4:  # the image's colours: too short a loop to repay its branch
+                update.unroll(load)
+            elif target.multiplies_by_lane:
+                continue
             elif tile.vectors == 1 and 1 < self.window.kernel[1] <= MOST_UNROLLED_TAPS:
-                update.reorder(column, x, y, run).unroll(column)  # loads set its pace, and neighbours can share them
-            elif len(starts) % 2 == 0 and target.registers > 16:  # with fewer, the longer body spills
-                update.unroll(run, 2)
+                update.reorder(column, x, y, in_load, load).unroll(column)  # neighbours share the loads that pace it
+            elif loop.loads % 2 == 0 and target.registers > 16:  # with fewer, the longer body spills
+                update.unroll(load, 2)

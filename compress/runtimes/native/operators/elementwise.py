@@ -53,6 +53,10 @@ def _power(v: hl.Expr, exponent: float) -> hl.Expr:
     return product if count > 0 else 1 / product
 
 
+def to_level(value: hl.Expr, lowest: int, highest: int, offset: int, dtype: np.dtype) -> hl.Expr:
+    return hl.cast(halide_type(dtype), hl.i32(hl.min(hl.max(value, lowest), highest)) - offset)
+
+
 UNARY: dict[str, Callable[..., hl.Expr]] = {
     "relu": lambda v: hl.max(v, 0),
     "relu6": lambda v: hl.clamp(v, 0, 6),
@@ -156,15 +160,16 @@ class Constant(Node):
 
 @dataclass(eq=False, kw_only=True, repr=False)
 class Quantise(Node):
-    """Its input is in levels already, plus a half, so that the cast's truncation rounds."""
+    """To integers. Its input is in levels already, plus a half, so that the cast's truncation rounds."""
 
-    highest: np.ndarray  # the greatest level of each channel
+    lowest: int = 0
+    highest: int = 255
+    offset: int = 0  # taken from a level to store it
 
     role = Role.ELEMENTWISE
 
-    def constants(self, layout: Layout) -> Constants:
-        return {"highest": layout.per_channel(self.highest)}
+    def settings(self, layout: Layout) -> object:
+        return self.lowest, self.highest, self.offset
 
     def define(self, pipeline: Pipeline, *values: hl.Expr) -> hl.Expr:
-        level = hl.i32(hl.min(hl.max(values[0], 0), pipeline.constants[self, "highest"][c]))
-        return hl.cast(halide_type(self.dtype), level - pipeline.target.offset)
+        return to_level(values[0], self.lowest, self.highest, self.offset, self.dtype)

@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 from functools import reduce
-from operator import add
+from operator import add, or_
 from typing import Literal
 
 import halide as hl
 import numpy as np
 
 from compress.runtimes.native.node import Constants, Node, Role, Size
-from compress.runtimes.native.pipeline import SHIFT, Layout, Pipeline, c, x, y
+from compress.runtimes.native.operators.elementwise import to_level
+from compress.runtimes.native.pipeline import SHIFT, Layout, Pipeline, c, halide_type, x, xi, y
+from compress.runtimes.native.targets import Target
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
@@ -17,6 +19,7 @@ class Pad(Node):
     """Zeros around the input, which starts at `padding`. It may be cut short after that, to this node's size."""
 
     padding: Size
+    zero: np.ndarray | None = None  # in a quantised tensor, what stands for it in each channel
 
     role = Role.LIGHT
 
@@ -27,10 +30,14 @@ class Pad(Node):
     def settings(self, layout: Layout) -> object:
         return self.padding
 
+    def constants(self, layout: Layout) -> Constants:
+        return {} if self.zero is None else {"zero": layout.per_channel(self.zero)}
+
     def define(self, pipeline: Pipeline, *values: hl.Expr) -> hl.Expr:
         top, left = self.padding
+        zero = 0 if self.zero is None else pipeline.constants[self, "zero"][c]
         value, column_inside, row_inside = pipeline.read_clamped(self.inputs[0], x - left, y - top)
-        return hl.select(column_inside, hl.likely(hl.select(row_inside, value, 0)), 0)
+        return hl.select(column_inside, hl.likely(hl.select(row_inside, value, zero)), zero)
 
     def schedule(self, pipeline: Pipeline, func: hl.Func) -> None:
         if self.planar:
@@ -41,6 +48,39 @@ class Pad(Node):
         has_border, has_inside = left > 0 or self.shape[1] > width, min(width, self.shape[1] - left) > 1
         if has_border and has_inside:  # Halide insists on finding both parts
             func.always_partition([x])
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class ImageBytes(Node):
+    """A planar image as four bytes for each pixel, which is one run for a dot-product instruction."""
+
+    scale: np.ndarray
+    shift: np.ndarray
+
+    role = Role.LIGHT
+
+    @property
+    def needs_rows(self) -> bool:
+        return True
+
+    def width(self, target: Target) -> int:
+        return 4
+
+    def constants(self, layout: Layout) -> Constants:
+        return {"scale": self.scale, "shift": self.shift}
+
+    def define(self, pipeline: Pipeline, *values: hl.Expr) -> hl.Expr:
+        """A pixel is put together in one 32-bit word, which needs no shuffles."""
+        word, (scale, shift) = hl.Func("word"), (pipeline.constants[self, name] for name in ("scale", "shift"))
+        scaled = (pipeline.funcs[self.inputs[0]][colour, x, y] * scale[colour] + shift[colour] for colour in range(self.channels))
+        levels = (to_level(value, 0, 255, 0, np.dtype("uint32")) << 8 * colour for colour, value in enumerate(scaled))
+        word[x, y] = reduce(or_, levels) ^ hl.u32(pipeline.target.offset) * 0x01010101
+        pipeline.inner[self] = word
+        return hl.extract_bits(halide_type(self.dtype), word[x, y], 8 * c)
+
+    def schedule(self, pipeline: Pipeline, func: hl.Func) -> None:
+        func.bound(c, 0, 4).vectorize(c).split(x, x, xi, min(pipeline.target.lanes, self.shape[1]), SHIFT).vectorize(xi)
+        pipeline.inner[self].compute_at(func, x).store_in(hl.MemoryType.Register).vectorize(x)
 
 
 @dataclass(eq=False, kw_only=True, repr=False)

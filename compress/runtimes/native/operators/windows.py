@@ -27,7 +27,7 @@ class _Sliding(Node):
 
     def _schedule_tiles(self, func: hl.Func, lanes: int, columns: int) -> None:
         """Channels are the inner loop, so that memory is walked in order. Only the tiles at the edges check bounds."""
-        func.split(c, c, ci, lanes).split(x, x, xi, columns, SHIFT).reorder(ci, xi, c, x, y).vectorize(ci).unroll(xi)
+        func.split(c, c, ci, lanes, SHIFT).split(x, x, xi, columns, SHIFT).reorder(ci, xi, c, x, y).vectorize(ci).unroll(xi)
         if self.shape[1] <= 2 * columns:
             func.unroll(x)
 
@@ -38,6 +38,7 @@ class Depthwise(_Sliding):
 
     weight: np.ndarray  # channels × kernel rows × kernel columns
     bias: np.ndarray
+    reach: np.ndarray | None = None  # the largest magnitude of each input channel in calibration, for int8
 
     @property
     def macs(self) -> int:
@@ -47,19 +48,27 @@ class Depthwise(_Sliding):
         self.weight, self.bias = self.weight * scale[:, None, None], self.bias * scale + shift
         return True
 
+    def _lanes(self, target: Target) -> int:
+        return target.lanes
+
+    def _weight_pitch(self, target: Target) -> int:
+        return self.inputs[0].pitch(target)
+
     def constants(self, layout: Layout) -> Constants:
-        weight = np.pad(layout.per_channel(self.weight), [(0, 0), (0, 1), (0, 0)])
-        vectors = weight.reshape(-1, layout.target.lanes, *weight.shape[1:])
-        return {"weight": np.moveaxis(vectors, 1, -1), "bias": layout.per_channel(self.bias)}
+        weight = np.pad(self.weight, [(0, self._weight_pitch(layout.target) - self.channels), (0, 1), (0, 0)])
+        return {"weight": np.moveaxis(weight, 0, -1), "bias": layout.per_channel(self.bias)}
+
+    def _product(self, value: hl.Expr, weight: hl.Expr) -> hl.Expr:
+        return value * weight
 
     def define(self, pipeline: Pipeline, *values: hl.Expr) -> hl.Expr:
-        sums, (rows, columns), lanes = hl.Func("sums"), self.window.kernel, pipeline.target.lanes
+        sums, (rows, columns) = hl.Func("sums"), self.window.kernel
         domain = hl.RDom([(0, columns), (0, rows)])
         column, row = domain.x, domain.y
         value, column_inside, row_inside = self._tap(pipeline, column, row)
-        weight = pipeline.constants[self, "weight"][c % lanes, column, hl.select(row_inside, row, rows), c // lanes]
+        weight = pipeline.constants[self, "weight"][c, column, hl.select(row_inside, row, rows)]
         sums[c, x, y] = pipeline.constants[self, "bias"][c]
-        sums[c, x, y] += hl.select(column_inside, hl.likely(value), 0) * weight
+        sums[c, x, y] += self._product(hl.select(column_inside, hl.likely(value), 0), weight)
         pipeline.inner[self] = sums, domain
         return sums[c, x, y]
 
@@ -70,7 +79,7 @@ class Depthwise(_Sliding):
         return min(range(1, most + 1), key=lambda count: ceil(width / count) * (max(count, PORTS * LATENCY - 1) + 2))
 
     def schedule(self, pipeline: Pipeline, func: hl.Func) -> None:
-        self._schedule_tiles(func, pipeline.target.lanes, self._columns(pipeline.target))
+        self._schedule_tiles(func, self._lanes(pipeline.target), self._columns(pipeline.target))
         sums, domain = pipeline.inner[self]
         column, row = domain.x, domain.y
         sums.compute_at(func, c).store_in(hl.MemoryType.Register).vectorize(c).unroll(x)
@@ -79,6 +88,33 @@ class Depthwise(_Sliding):
             update.reorder(c, column, x, row).unroll(column)
         else:
             update.reorder(c, x, column, row)
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class FixedPointDepthwise(Depthwise):
+    """From 16-bit inputs to levels, in twice the lanes of floats. Weights and `rescale` are fractions of 2¹⁵."""
+
+    rescale: np.ndarray
+
+    @property
+    def kind(self) -> str:
+        return "depthwise16"
+
+    def absorb_affine(self, scale: np.ndarray, shift: np.ndarray) -> bool:
+        return False
+
+    def _lanes(self, target: Target) -> int:
+        return 2 * target.lanes
+
+    def constants(self, layout: Layout) -> Constants:
+        return super().constants(layout) | {"rescale": layout.per_channel(self.rescale)}
+
+    def _product(self, value: hl.Expr, weight: hl.Expr) -> hl.Expr:
+        return hl.i16(hl.rounding_shift_right(hl.widening_mul(value, weight), 15))  # one pmulhrsw
+
+    def define(self, pipeline: Pipeline, *values: hl.Expr) -> hl.Expr:
+        level = self._product(super().define(pipeline), pipeline.constants[self, "rescale"][c])
+        return hl.u8_sat(level) if self.dtype.itemsize == 1 else hl.clamp(level, 0, 255)
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
