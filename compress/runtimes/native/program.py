@@ -19,6 +19,7 @@ from compress.runtimes.native.node import Node, Role
 from compress.runtimes.native.operators.convolution import Statistics
 from compress.runtimes.native.pipeline import Layout
 from compress.runtimes.native.targets import CACHE_LINE, Target, resolve
+from compress.runtimes.native.winograd_pass import use_winograd
 
 Place = tuple[str, int]  # "input", "output", "weights" or "arena", and a byte offset into it
 _calibrated: WeakKeyDictionary[nn.Module, dict[int, Statistics]] = WeakKeyDictionary()  # by a job's own copy
@@ -98,6 +99,7 @@ def compile_program(job: Job, precision: str, float_layers: Collection[str] = ()
         statistics = {op: seen[op.number] for op in graph.ops if op.number in seen and op.layer not in float_layers}
     outputs = lower(graph, statistics)
     passes.fold_affines(outputs)
+    use_winograd(outputs, target)
     passes.pad_dense_windows(outputs)
     int8_layers = list(dict.fromkeys(conv.layer for conv in quantisation.quantise(outputs, target)))
     fixed_point.narrow_depthwise(outputs, target)

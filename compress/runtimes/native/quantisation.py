@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from compress.card import card_of
 from compress.graph.ops import Op
 from compress.graph.trace import trace
 from compress.runtimes.native.lowering.decompositions import Decompositions
@@ -43,7 +44,16 @@ def calibrate(model: nn.Module, images: Tensor) -> dict[int, Statistics]:
         seen[op.number] = Statistics(low, high, mean)
 
     for image in images.split(1):
-        trace(model, image, observe=observe, rewrite=Decompositions())
+        graph = trace(model, image, observe=observe, rewrite=Decompositions())
+    card = card_of(model)
+    if card.source and card.preprocess:  # a new image may be darker or brighter than any of these
+        mean, deviation = np.float32(card.preprocess.mean), np.float32(card.preprocess.std)
+        padded = (user for op in graph.ops[0].users if op.kind == "pad" for user in op.users)
+        for op in (*graph.ops[0].users, *padded):
+            if op.kind == "conv" and len(mean) == op.inputs[0].channels:
+                old = seen[op.number]
+                low, high = np.minimum(old.low, -mean / deviation), np.maximum(old.high, (1 - mean) / deviation)
+                seen[op.number] = Statistics(low, high, old.mean)
     return seen
 
 
@@ -83,7 +93,9 @@ def _grids(convs: list[Conv]) -> dict[Node, Grid]:
 
 
 def scaled_to_levels(source: Node, scale: np.ndarray, shift: np.ndarray, **fields: Any) -> Quantise:
-    scaled = Affine(inputs=[source], shape=source.shape, layer=source.layer, scale=np.float32(scale), shift=np.float32(shift))
+    scaled = Affine(
+        inputs=[source], shape=source.shape, layer=source.layer, scale=np.float32(scale), shift=np.float32(shift)
+    )
     return Quantise(inputs=[scaled], shape=source.shape, layer=source.layer, **fields)
 
 

@@ -182,13 +182,18 @@ class Conv(Node):
             loaded[*indices, x, y] = read(*indices)
         value = read(*place) if loaded is None else loaded[*place, x, y]
         run = runs.start + load * together + in_load
-        sums[c, x, y, panel] += self._product(value, pipeline.constants[self, f"weight{number}"][in_run, c, run, column, row, panel])
+        sums[c, x, y, panel] += self._product(
+            value, pipeline.constants[self, f"weight{number}"][in_run, c, run, column, row, panel]
+        )
         return _Loop(domain, loads, loaded)
 
     def _loops(self, pipeline: Pipeline, sums: hl.Func) -> Iterator[_Loop]:
         target = pipeline.target
         for number, (source, starts) in enumerate(zip(self.inputs, self._run_starts(), strict=True)):
-            runs, in_vectors = range(len(starts)), target.multiplies_by_lane and starts.step == self.run and not source.planar
+            runs, in_vectors = (
+                range(len(starts)),
+                target.multiplies_by_lane and starts.step == self.run and not source.planar,
+            )
             together = 4 * target.lanes // (self.run * source.dtype.itemsize) if in_vectors else 1
             while 1 < together > len(runs) / 2:  # without a loop, LLVM moves the weights out of it and to the stack
                 together //= 2

@@ -72,7 +72,10 @@ class ImageBytes(Node):
     def define(self, pipeline: Pipeline, *values: hl.Expr) -> hl.Expr:
         """A pixel is put together in one 32-bit word, which needs no shuffles."""
         word, (scale, shift) = hl.Func("word"), (pipeline.constants[self, name] for name in ("scale", "shift"))
-        scaled = (pipeline.funcs[self.inputs[0]][colour, x, y] * scale[colour] + shift[colour] for colour in range(self.channels))
+        scaled = (
+            pipeline.funcs[self.inputs[0]][colour, x, y] * scale[colour] + shift[colour]
+            for colour in range(self.channels)
+        )
         levels = (to_level(value, 0, 255, 0, np.dtype("uint32")) << 8 * colour for colour, value in enumerate(scaled))
         word[x, y] = reduce(or_, levels) ^ hl.u32(pipeline.target.offset) * 0x01010101
         pipeline.inner[self] = word

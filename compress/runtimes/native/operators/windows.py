@@ -27,7 +27,9 @@ class _Sliding(Node):
 
     def _schedule_tiles(self, func: hl.Func, lanes: int, columns: int) -> None:
         """Channels are the inner loop, so that memory is walked in order. Only the tiles at the edges check bounds."""
-        func.split(c, c, ci, lanes, SHIFT).split(x, x, xi, columns, SHIFT).reorder(ci, xi, c, x, y).vectorize(ci).unroll(xi)
+        func.split(c, c, ci, lanes, SHIFT).split(x, x, xi, columns, SHIFT).reorder(ci, xi, c, x, y).vectorize(
+            ci
+        ).unroll(xi)
         if self.shape[1] <= 2 * columns:
             func.unroll(x)
 
