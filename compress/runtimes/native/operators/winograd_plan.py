@@ -84,8 +84,8 @@ class Plan:
     def _group_cycles(self, work: Work) -> float:
         """To sum over all input channels at one point, and store the sums."""
         sums = self.group * self.vectors
-        # On x86 a broadcast is only a load. On Arm it also takes a turn in the vector unit.
-        broadcasts = self.group / PORTS if work.target.halide.startswith("x86") else self.group
+        # Only AVX-512 broadcasts an input within the multiply-add. Elsewhere that is an instruction of its own.
+        broadcasts = self.group / PORTS if "avx512" in work.target.halide else self.group
         # The loop's own cost, and slack for cache misses: fewer loads leave more, and the weights miss most.
         slack = 0.25 + (self.group + 3 * self.vectors) / 16
         return work.inputs * (max(sums / PORTS, broadcasts, LATENCY) + slack) + sums + LATENCY
