@@ -20,7 +20,7 @@ The weights are packed in the order that those loops read them:
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
 
 import halide as hl
@@ -83,10 +83,10 @@ def _zero_outside(value: hl.Expr, position: hl.Expr, extent: int) -> hl.Expr:
 
 def _keep_for_block(stored: hl.Func, output: hl.Func, loop: hl.Var, channels: int, plan: Plan) -> None:
     """In a buffer of each thread's own. Strides of odd numbers of cache lines spread it over the cache's sets."""
+    pitch, tiles = (ceil(channels / LINE_FLOATS) | 1) * LINE_FLOATS, plan.tiles | 1
     stored.compute_at(output, loop).hoist_storage(output, task).store_in(hl.MemoryType.Heap).never_partition_all()
     stored.bound(c, 0, channels).bound(tile, 0, plan.tiles).bound_extent(block_x, 1).bound_extent(block_y, 1)
-    stored.reorder_storage(c, tile, column, row).bound_storage(tile, plan.tiles | 1)
-    stored.bound_storage(c, (ceil(channels / LINE_FLOATS) | 1) * LINE_FLOATS)
+    stored.reorder_storage(c, tile, column, row).bound_storage(c, pitch).bound_storage(tile, tiles)
 
 
 def _write_out(half: hl.Func, reader: hl.Func) -> None:
@@ -123,8 +123,7 @@ class Winograd(Node):
 
     def absorb_affine(self, scale: np.ndarray, shift: np.ndarray) -> bool:
         self.bias = self.bias * scale + shift
-        for part in self.parts:
-            part.weight = part.weight * scale[:, None, None, None]
+        self.parts = [replace(part, weight=part.weight * scale[:, None, None, None]) for part in self.parts]
         return True
 
     def work(self, target: Target, threads: int = 1) -> Work:

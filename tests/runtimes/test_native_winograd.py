@@ -1,0 +1,174 @@
+"""Winograd's convolution against PyTorch's: its shapes, inputs, plans and targets, and where it is chosen."""
+
+import ctypes
+import random
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+pytest.importorskip("halide")
+
+from benchmarks.common import lively
+from compress.engines.native_llvm import link
+from compress.machine_code import runtime_object
+from compress.runtimes.base import Job
+from compress.runtimes.native import driver, winograd_pass
+from compress.runtimes.native.build import bundle, runs_here
+from compress.runtimes.native.operators import winograd, winograd_plan
+from compress.runtimes.native.program import compile_program
+from tests.helpers import error
+
+TOLERANCE = 1e-5  # of the largest output
+
+
+@pytest.fixture
+def always(monkeypatch):
+    """Even for layers too small to gain, which are the quick ones to test."""
+    monkeypatch.setattr(winograd_pass, "_is_faster", lambda node, target: True)
+
+
+def compiled(model, shape, precision="fp32", float_layers=(), **options):
+    images = torch.randn(4, *shape)
+    job = Job(model.eval(), images[:1], Path("job"), calibration=images, **options)
+    return compile_program(job, precision, float_layers)
+
+
+def winograd_layers(program):
+    return [layer for step in program.steps if "winograd" in step.operators for layer in step.layers]
+
+
+def run(program, image):
+    """With an arena full of NaN."""
+    executable = link(bundle(program))
+    ctypes.memset(executable.memory()[1], 0xFF, program.arena_bytes)
+    return executable(image.numpy())[0]
+
+
+def run_on_arm(program, image):
+    Path("model.o").write_bytes(driver.standalone(program, "network"))
+    objects = {"runtime": runtime_object(program.target.halide), **program.objects}
+    for name, code in objects.items():
+        Path(f"{name}.o").write_bytes(code)
+    Path("main.c").write_text(f"""
+        #include <stdio.h>
+        #include <string.h>
+        void network(const float *, float *, void *);
+        _Alignas(64) char arena[{program.arena_bytes}];
+        float input[{image.numel()}], output[{np.prod(program.output_shapes[0])}];
+        int main(void) {{
+            memset(arena, 0xFF, sizeof arena);
+            fread(input, sizeof input, 1, stdin);
+            network(input, output, arena);
+            return !fwrite(output, sizeof output, 1, stdout);
+        }}""")
+    files = ["main.c", "model.o", *(f"{name}.o" for name in objects)]
+    subprocess.run(["aarch64-linux-gnu-gcc", "-static", *files, "-lpthread", "-ldl", "-lm"], check=True)
+    return np.frombuffer(subprocess.check_output(["qemu-aarch64", "a.out"], input=image.numpy().tobytes()), np.float32)
+
+
+def check(model, shape, count=1, runner=run, **options):
+    program, image = compiled(model, shape, **options), torch.randn(1, *shape) + 0.5
+    assert len(winograd_layers(program)) == count
+    wanted = model(image).detach().numpy().ravel()
+    np.testing.assert_allclose(runner(program, image).ravel(), wanted, rtol=0, atol=TOLERANCE * np.abs(wanted).max())
+
+
+def layer(inputs, outputs, padding=(1, 1, 1, 1)):
+    return nn.Sequential(nn.Conv2d(3, inputs, 1), nn.ReLU(), nn.ZeroPad2d(padding), nn.Conv2d(inputs, outputs, 3))
+
+
+class Parts(nn.Module):
+    """A slice that starts inside a vector and unevenly spaced channels are joined, and a residual follows."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.skip = nn.Conv2d(3, 43, 1), nn.Conv2d(3, 21, 1), nn.Conv2d(3, 24, 1)
+        self.mix = nn.Sequential(nn.Conv2d(27, 24, 3, padding=1), nn.BatchNorm2d(24), nn.SiLU())
+
+    def forward(self, x):
+        skip, second = self.skip(x).relu(), self.second(x)
+        joined = torch.cat([second[:, 17:20], self.first(x)[:, 19:41], second[:, 2:4]], 1)
+        return F.relu(self.mix(joined) + skip)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_plan_suits_any_shape_and_padding(seed, always, monkeypatch):
+    draw = random.Random(seed)
+    padding = [draw.choice((0, 1, 1, 2, 5)) for _ in range(4)]
+    size = [draw.randint(max(2, 3 - before - after), 23) for before, after in (padding[2:], padding[:2])]
+
+    def any_plan(work):
+        return random.Random(seed).choice([plan for plan in winograd_plan.plans(work) if plan.side == 2 + seed % 2 * 2])
+
+    monkeypatch.setattr(winograd, "best_plan", any_plan)
+    monkeypatch.setattr(winograd_plan, "PREFETCH_BYTES", draw.choice((0, winograd_plan.PREFETCH_BYTES)))
+    target = draw.choice(("host", "x86-64-avx2"))
+    model = layer(draw.choice((1, 2, 7, 16, 35, 70)), draw.randint(1, 100), padding)
+    check(model, (3, *size), threads=draw.randint(1, 4), target=target if runs_here(target) else "host")
+
+
+def test_parts_and_an_epilogue(always):
+    check(lively(Parts(), torch.randn(2, 3, 13, 18)), (3, 13, 18), threads=2)
+
+
+@pytest.mark.skipif(
+    not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-gcc")), reason="needs Arm tools"
+)
+def test_on_arm(always):
+    model = nn.Sequential(Parts(), nn.Conv2d(24, 96, 3), nn.ReLU(), nn.Conv2d(96, 64, 3, padding=1))
+    check(lively(model, torch.randn(2, 3, 13, 18)), (3, 13, 18), 3, run_on_arm, target="arm64", threads=2)
+
+
+def test_a_deep_sum_of_positive_inputs_stays_accurate():
+    check(layer(512, 32), (3, 28, 28))
+
+
+def test_only_dense_3x3_layers_in_floats_with_enough_work_are_swapped():
+    model = nn.Sequential(
+        nn.Conv2d(3, 32, 3, padding=1),
+        nn.Conv2d(32, 32, 3, padding=1),
+        nn.Conv2d(32, 32, 3, padding=2, dilation=2),
+        nn.Conv2d(32, 32, 3, stride=8),
+        nn.Conv2d(32, 8, 3),
+    )
+    assert winograd_layers(compiled(model, (3, 32, 32))) == ["1"]
+    quantised = compiled(model[:2], (3, 32, 32), "int8")
+    assert "1" in quantised.int8_layers and not winograd_layers(quantised)
+
+
+@pytest.mark.parametrize("groups", [1, 32])
+def test_a_layer_left_in_floats_feeds_integer_ones(groups):
+    model = nn.Sequential(
+        *layer(32, 32), nn.ReLU(), nn.Conv2d(32, 32, 3, groups=groups), nn.ReLU(), nn.Conv2d(32, 8, 1)
+    )
+    program, image = compiled(model, (3, 30, 30), "int8", float_layers=["3"]), torch.randn(1, 3, 30, 30)
+    assert winograd_layers(program) == ["3"] and program.int8_layers
+    assert error(run(program, image), model(image)) < 0.05
+
+
+class Gated(nn.Module):
+    """Its epilogue reads a tensor of one pixel, a constant map, and the layer's own input."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(3, 20, 1), nn.Conv2d(20, 20, 3, padding=1)
+        self.offsets = nn.Parameter(torch.randn(20, 9, 11))
+
+    def forward(self, x):
+        x = self.first(x)
+        return self.second(x) * x.mean((2, 3), keepdim=True).sigmoid() + self.offsets + x
+
+
+def test_an_epilogue_with_a_gate_and_a_constant(always):
+    check(Gated(), (3, 9, 11))
+
+
+@pytest.mark.parametrize("size", [(3, 3), (3, 12), (12, 3)])
+def test_outputs_of_one_row_or_column(size, always):
+    check(layer(20, 20, (0, 0, 0, 0)), (3, *size))
