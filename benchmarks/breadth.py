@@ -11,13 +11,8 @@ from compress.measure.latency import Bench
 from compress.methods import METHODS
 from compress.report.table import Cell, Table, number, ratio
 from compress.store.results import BASELINE
-from compress.study.network import Network
-
-FAMILIES = (
-    *(f"timm:{name}" for name in ("mobilenetv1_100", "mobilenetv2_100", "mobilenetv3_small_100", "efficientnet_b0")),
-    *(f"timm:{name}" for name in ("lcnet_100", "regnety_004", "resnet50")),
-    *(f"torchvision:{name}" for name in ("mobilenet_v2", "shufflenet_v2_x1_0", "mnasnet1_0")),
-)
+from compress.workflows.network import Network
+from tests.test_families import FAMILIES
 
 
 def drawn(count: int, seed: int) -> dict[str, nn.Module]:
@@ -42,11 +37,11 @@ def main() -> None:
         models = {f"{name} + ghost-pe": common.variant(compress.create(name), "ghost-pe") for name in FAMILIES}
     else:
         models = drawn(arguments.count, arguments.seed)
-    reading = common.timed(models, Bench(precisions=(arguments.precision,), seconds=30))
+    analysis = common.timed(models, Bench(precisions=(arguments.precision,), seconds=30))
     records, leads = list[dict[str, Cell | str]](), []
-    for entry in reading.models:
-        native, other = reading.lead(entry, arguments.precision), reading.best_other(entry, arguments.precision)
-        lead = reading.gains(entry, arguments.precision)["runtime"]
+    for entry in analysis.models:
+        native, other = analysis.lead(entry, arguments.precision), analysis.best_other(entry, arguments.precision)
+        lead = analysis.gains(entry, arguments.precision)["runtime"]
         assert native and other and lead
         leads.append(lead.value)
         records.append(

@@ -13,10 +13,10 @@ from compress.card import card_of, example_for
 from compress.measure.corpus import Corpus
 from compress.measure.entries import score_of
 from compress.measure.statistics import change, latency, speedup
+from compress.measure.timing import session
 from compress.report.table import BLANK, Cell, Table, number, points, ratio
 from compress.runtimes.base import Job
 from compress.tasks.base import Task
-from compress.timing import session
 
 NOTES = [
     '"Plain" is the same runtime with every layer that it can in int8, and its default ranges.',

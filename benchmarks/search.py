@@ -22,14 +22,14 @@ from compress.measure.latency import Bench, result_of, time_models
 from compress.measure.statistics import speedup
 from compress.methods import edits, plan
 from compress.report import document, tables
-from compress.report.reading import Reading
+from compress.report.analysis import Analysis
 from compress.report.table import Cell, Table, number, points, ratio
-from compress.search.search import Goal, Search
 from compress.store import results, versioned
-from compress.study.single import Tuition, teach
-from compress.study.spec import Variant, folder_name
-from compress.study.variants import build, follow
 from compress.training.process import tune_for_training
+from compress.workflows.search.search import Goal, Search
+from compress.workflows.single import TrainingConfig, teach
+from compress.workflows.spec import Variant, folder_name
+from compress.workflows.variants import build, follow
 
 NATIVE = Bench(runtimes=("native",), seconds=4)
 
@@ -120,9 +120,9 @@ def main() -> None:
         f"On every unit, blocks alone reach {', '.join(f'{gain:.2f}× ({name})' for name, gain in blocks.items())}."
     )
 
-    tuition = Tuition(changes={"epochs": arguments.epochs, "batch_size": 32})
+    training_config = TrainingConfig(changes={"epochs": arguments.epochs, "batch_size": 32})
     trained = {
-        name: teach(model, change, corpus, tuition, work / folder_name(name), options)
+        name: teach(model, change, corpus, training_config, work / folder_name(name), options)
         for name, (change, options) in changes.items()
     }
     entries = [
@@ -132,25 +132,25 @@ def main() -> None:
     bench = NATIVE.model_copy(update={"seconds": 30})
     timings = time_models({name: each.model for name, each in trained.items()}, bench, brief=True)
     protocol = protocol_for(model, corpus, f"{arguments.epochs} epochs of fine-tuning each")
-    reading = Reading(result_of(entries, timings, bench, protocol))
-    results.write(arguments.out / results.FILE, reading.result)
+    analysis = Analysis(result_of(entries, timings, bench, protocol))
+    results.write(arguments.out / results.FILE, analysis.result)
     document.write(document.compose([arguments.out]), arguments.out)
     records: list[dict[str, Cell | str]] = [
         {
             "model": entry.name,
-            "speed-up": ratio(reading.gains(entry, "fp32")["method"]),
-            "top-1": number(reading.score(entry, None), 1),
+            "speed-up": ratio(analysis.gains(entry, "fp32")["method"]),
+            "top-1": number(analysis.score(entry, None), 1),
         }
-        | {"against the baseline": points(reading.difference(reading.baseline, entry))}
+        | {"against the baseline": points(analysis.difference(analysis.baseline, entry))}
         | {
             "against the search": points(
-                reading.difference(entries[1 + (place - 1) // 3 * 3], entry) if place else None
+                analysis.difference(entries[1 + (place - 1) // 3 * 3], entry) if place else None
             )
         }
         for place, entry in enumerate(entries)
     ]
     common.publish(
-        arguments.out, "Search", tables.conditions(reading), Table.of("search", "Measured afresh", records, notes)
+        arguments.out, "Search", tables.conditions(analysis), Table.of("search", "Measured afresh", records, notes)
     )
 
 

@@ -3,7 +3,7 @@
 import compress
 from benchmarks import common
 from compress.measure.latency import Bench
-from compress.report.reading import Reading, gain
+from compress.report.analysis import Analysis, gain
 from compress.report.table import Cell, Table, number, ratio
 from compress.store import results
 from compress.store.results import BASELINE
@@ -12,26 +12,26 @@ NETWORKS = ("mobilenet-v2", "mobilenet-v1", "tcpd")
 METHODS = (BASELINE, "ghost-pe", "l1")
 
 
-def only(whole: Reading, network: str) -> Reading:
+def only(whole: Analysis, network: str) -> Analysis:
     """One network's part of the measurement, as a result of its own."""
     names = {f"{network} {method}": method for method in METHODS}
     models = [entry.model_copy(update={"name": names[entry.name]}) for entry in whole.models if entry.name in names]
     timings = [
         each.model_copy(update={"model": names[each.model]}) for each in whole.result.timings if each.model in names
     ]
-    return Reading(whole.result.model_copy(update={"models": models, "timings": timings}))
+    return Analysis(whole.result.model_copy(update={"models": models, "timings": timings}))
 
 
-def rows(reading: Reading, precision: str) -> list[dict[str, Cell | str]]:
+def rows(analysis: Analysis, precision: str) -> list[dict[str, Cell | str]]:
     records: list[dict[str, Cell | str]] = []
-    for entry in reading.models:
-        native, other = reading.lead(entry, precision), reading.best_other(entry, precision)
+    for entry in analysis.models:
+        native, other = analysis.lead(entry, precision), analysis.best_other(entry, precision)
         assert native and other
         records.append(
             {"network": entry.source, "model": entry.name, "MACs (M)": number(entry.macs, per=1e6)}
             | {"native (ms)": number(native.ms), "best peer": other.timing.runtime, "peer (ms)": number(other.ms)}
-            | {f"{kind} gain": ratio(value) for kind, value in reading.gains(entry, precision).items()}
-            | {"gain on the peer": ratio(gain(reading.best_other(reading.baseline, precision), other))}
+            | {f"{kind} gain": ratio(value) for kind, value in analysis.gains(entry, precision).items()}
+            | {"gain on the peer": ratio(gain(analysis.best_other(analysis.baseline, precision), other))}
         )
     return records
 

@@ -12,9 +12,9 @@ from benchmarks import common
 from compress import runtimes
 from compress.card import example_for
 from compress.measure.statistics import speedup
+from compress.measure.timing import session
 from compress.report.table import Cell, Table, number
 from compress.runtimes.base import Job
-from compress.timing import session
 
 VERDICTS = ("faster", "slower", "no difference", "inconclusive")
 

@@ -15,6 +15,7 @@ _HOMES = {
     "save": "store.folder",
     "load": "store.folder",
     "compile": "runtimes",
+    "export": "deploy.export",
     "decode": "tasks.centres",
 }
 __all__ = ["UserError", *_HOMES]

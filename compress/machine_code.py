@@ -14,7 +14,7 @@ import platformdirs
 from llvmlite import binding as llvm
 
 from compress.files import write_bytes
-from compress.timing.machine import instruction_sets
+from compress.machine import instruction_sets
 
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()

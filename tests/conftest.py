@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from compress.commands import main
-from compress.timing import session
+from compress.measure.timing import session
 
 # Kernels are shared between the tests of one run, and kept out of the user's own cache.
 _cache = tempfile.TemporaryDirectory()

@@ -5,18 +5,24 @@ from itertools import cycle
 import pytest
 
 import compress
-from benchmarks.breadth import FAMILIES
-from benchmarks.common import variant
 from compress.card import example_for
 from compress.methods import METHODS
 from compress.runtimes import default_runtime
 from tests.helpers import error
+from tests.weights import lively
+
+FAMILIES = (
+    *(f"timm:{name}" for name in ("mobilenetv1_100", "mobilenetv2_100", "mobilenetv3_small_100", "efficientnet_b0")),
+    *(f"timm:{name}" for name in ("lcnet_100", "regnety_004", "resnet50")),
+    *(f"torchvision:{name}" for name in ("mobilenet_v2", "shufflenet_v2_x1_0", "mnasnet1_0")),
+)
 
 
 @pytest.mark.parametrize(("name", "method"), list(zip(FAMILIES, cycle(METHODS))))
 def test_swap_reload_and_run(name, method):
     model = compress.create(name, 10, 63)
-    x, small = example_for(model), variant(model, method)
+    x = example_for(model)
+    small = lively(compress.swap(model, method, x), x)
     assert compress.count(small, x).macs < compress.count(model, x).macs
     compress.save(small, "small")
     assert compress.load("small")(x).equal(small(x))

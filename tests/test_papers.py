@@ -4,8 +4,8 @@ import pytest
 
 import compress
 from compress.card import example_for
-from compress.study.spec import Study, read_study
-from compress.study.variants import build
+from compress.workflows.spec import Study, read_study
+from compress.workflows.variants import build
 from tests.helpers import ROOT
 
 # Millions of parameters, and of MACs in each row's convention, of the structures that match the Ghost paper's tables.

@@ -30,15 +30,15 @@ def bench(
     from compress.measure.entries import describe
     from compress.measure.latency import result_of, time_models
     from compress.report import tables
+    from compress.report.analysis import Analysis
     from compress.report.as_json import as_json
-    from compress.report.reading import Reading
     from compress.store import results
 
     settings = timing.bench(runtime, precision, data, batch=batch, avx2=avx2)
     corpus = o.open_corpus(data)
     opened = network.open_all(models, corpus)
     entries, protocol = describe(opened, corpus)
-    reading = Reading(result_of(entries, time_models(opened, settings, corpus), settings, protocol))
-    results.write(out, reading.result)
-    parts = *tables.summary(reading), tables.latency({"": reading})
-    emit(json, as_json(reading) | {"out": out}, tables.conditions(reading), *parts, f"Saved to {out}")
+    analysis = Analysis(result_of(entries, time_models(opened, settings, corpus), settings, protocol))
+    results.write(out, analysis.result)
+    parts = *tables.summary(analysis), tables.latency({"": analysis})
+    emit(json, as_json(analysis) | {"out": out}, tables.conditions(analysis), *parts, f"Saved to {out}")

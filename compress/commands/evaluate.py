@@ -24,8 +24,8 @@ def evaluate(
     from compress.measure.corpus import Corpus
     from compress.report.tables import scores
     from compress.runtimes.base import Unsupported
-    from compress.study.network import name_classes
-    from compress.study.survey import headline, totals
+    from compress.workflows.network import name_classes
+    from compress.workflows.survey import headline, totals
 
     runtimes.check_settings([runtime] if runtime else [], [precision], calibrated=True)
     corpus = Corpus(data)

@@ -24,8 +24,8 @@ def export(
     """Write a model for ONNX, OpenVINO or C."""
     from compress.card import card_of
     from compress.deploy.export import export as write
-    from compress.study.spec import folder_name
-    from compress.study.survey import totals
+    from compress.workflows.spec import folder_name
+    from compress.workflows.survey import totals
 
     bench, corpus = TimingOptions().bench(None, [precision], data), o.open_corpus(data)
     opened = network.open(model, corpus)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from compress.measure.corpus import Corpus
     from compress.measure.latency import Bench
-    from compress.study.single import Tuition
+    from compress.workflows.single import TrainingConfig
 
 
 def spelt_out(command: Callable[..., None]) -> Callable[..., None]:
@@ -60,8 +60,8 @@ class ModelOptions:
         import torch
 
         from compress.files import validate
-        from compress.study.network import Network
         from compress.training.process import tune_for_training
+        from compress.workflows.network import Network
 
         tune_for_training()
         network = validate(Network, self.settings() | {"model": name}, "The model")
@@ -73,7 +73,7 @@ class ModelOptions:
         """By the names that tables give them. Among names, a folder keeps its own classes, weights and form."""
         from compress.card import card_of
         from compress.report.machines import distinct
-        from compress.study.network import is_folder, name_classes
+        from compress.workflows.network import is_folder, name_classes
 
         models: dict[str, nn.Module] = {}
         for name in names:
@@ -112,10 +112,10 @@ class TrainingOptions:
     def settings(self) -> dict[str, Any]:
         return given(recipe=self.recipe, seed=self.seed, distil=False if self.no_distil else None)
 
-    def tuition(self, **others: Any) -> "Tuition":
-        from compress.study.single import Tuition
+    def training_config(self, **others: Any) -> "TrainingConfig":
+        from compress.workflows.single import TrainingConfig
 
-        return Tuition(changes=self.changes() | given(epochs=self.epochs), **self.settings(), **others)
+        return TrainingConfig(changes=self.changes() | given(epochs=self.epochs), **self.settings(), **others)
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ def inspect(
     from compress.graph.counts import fvcore_macs, thop_macs
     from compress.report import tables
     from compress.report.table import Table
-    from compress.study.survey import headline, layers, totals
+    from compress.workflows.survey import headline, layers, totals
 
     corpus = o.open_corpus(data)
     opened = network.open(model, corpus)

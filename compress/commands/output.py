@@ -23,10 +23,10 @@ def emit_change(as_json: bool, result: "Result", extra: dict[str, Any], closing:
     """A model before and after. The top-level figures are those after."""
     from compress.report import as_json as facts
     from compress.report import headline, tables
-    from compress.report.reading import Reading
+    from compress.report.analysis import Analysis
 
-    reading = Reading(result)
-    data, outcome = facts.as_json(reading), headline.outcome(reading, reading.models[-1])
+    analysis = Analysis(result)
+    data, outcome = facts.as_json(analysis), headline.outcome(analysis, analysis.models[-1])
     before, after = data.pop("models")
-    parts = tables.conditions(reading), *tables.summary(reading), *outcome, *closing
+    parts = tables.conditions(analysis), *tables.summary(analysis), *outcome, *closing
     emit(as_json, after | data | extra | {"answer": " ".join(outcome), "before": before, "after": after}, *parts)

@@ -23,7 +23,7 @@ def predict(
     """Label images, or find and draw boxes."""
     from compress.card import card_of, preprocess_of
     from compress.report.tables import predictions as table
-    from compress.study import predictions
+    from compress.workflows import predictions
 
     opened = network.open(model)
     if out or card_of(opened).task == "detect":

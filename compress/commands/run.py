@@ -30,10 +30,10 @@ def run(
     Run again, it continues. `--data synthetic` is the detection demo.
     """
     from compress.files import validate
-    from compress.study.demos import DEMOS
-    from compress.study.run import REPORT, run_study
-    from compress.study.spec import Study, folder_name, only_methods, read_study
     from compress.training.process import tune_for_training
+    from compress.workflows.demos import DEMOS
+    from compress.workflows.run import REPORT, run_study
+    from compress.workflows.spec import Study, folder_name, only_methods, read_study
 
     if study:
         content, name = read_study(study), study.stem

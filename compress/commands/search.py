@@ -35,16 +35,16 @@ def search(
     from compress.report.document import save_picture
     from compress.report.style import Picture
     from compress.report.table import Table
-    from compress.search.search import Goal, Search
     from compress.store import versioned
     from compress.store.results import ORIGINAL
-    from compress.study.network import name_classes
-    from compress.study.single import before_and_after, teach
-    from compress.study.spec import folder_name
-    from compress.study.stage import checkpoint_path, read_training
-    from compress.study.variants import follow
     from compress.training import cluster
     from compress.training.settings import other_work
+    from compress.workflows.network import name_classes
+    from compress.workflows.search.search import Goal, Search
+    from compress.workflows.single import before_and_after, teach
+    from compress.workflows.spec import folder_name
+    from compress.workflows.training_run import checkpoint_path, read_training
+    from compress.workflows.variants import follow
 
     goal = validate(Goal, o.given(speedup=speedup, max_ms=max_ms, max_macs=max_macs), "The goal")
     bench = timing.bench([runtime or runtimes.default_runtime()], [precision], data)
@@ -52,8 +52,8 @@ def search(
     assert corpus
     original = network.open(model, corpus, training.seed)
     name_classes(original, corpus.dataset, retrain=True, seed=training.seed or 0)
-    tuition = training.tuition()
-    tuition.recipe_for(corpus)
+    training_config = training.training_config()
+    training_config.recipe_for(corpus)
     with training.joined():
         folder = cluster.on_first(partial(o.free_path, out, folder_name(f"{card_of(original).title}+plan")))
         pending = folder.with_name(f"{folder.name}.{plans.FILE}")  # until the folder is there, for a second try
@@ -61,7 +61,7 @@ def search(
             finder = Search(original, corpus, goal, bench) if cluster.rank() == 0 else None
         if card_of(original).trained != "all":
             beside = folder.with_name(f"{folder.name}.{ORIGINAL}")
-            original = teach(original, copy_model, corpus, tuition, beside).model
+            original = teach(original, copy_model, corpus, training_config, beside).model
 
         def choose() -> tuple[plans.Plan, Picture]:
             assert finder
@@ -75,7 +75,9 @@ def search(
             return plan, frontier
 
         plan, frontier = cluster.on_first(choose)
-        trained = teach(original, partial(follow, plan, corpus=corpus), corpus, tuition, folder, plan.model_dump())
+        trained = teach(
+            original, partial(follow, plan, corpus=corpus), corpus, training_config, folder, plan.model_dump()
+        )
     out = folder
     pending.rename(out / plans.FILE)
     save_picture(frontier, out)

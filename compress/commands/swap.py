@@ -18,7 +18,7 @@ SECONDS = 5.0
 
 def _preview(before: "nn.Module", after: "nn.Module", skipped: dict[str, str], as_json: bool) -> None:
     from compress.report.table import Table, number
-    from compress.study.survey import changes, totals
+    from compress.workflows.survey import changes, totals
 
     done, old, new = changes(before, after), totals(before), totals(after)
     layers = done | {name: f"skipped: {reason}" for name, reason in skipped.items()}
@@ -79,11 +79,11 @@ def swap(
     from compress.methods import plan as plans
     from compress.store import versioned
     from compress.store.folder import save
-    from compress.study.network import name_classes
-    from compress.study.single import before_and_after, teach
-    from compress.study.spec import Variant, folder_name
-    from compress.study.variants import build, follow, stage_options
     from compress.training import cluster
+    from compress.workflows.network import name_classes
+    from compress.workflows.single import before_and_after, teach
+    from compress.workflows.spec import Variant, folder_name
+    from compress.workflows.variants import build, follow, stage_options
 
     settings = o.given(layers=layers, macs=macs, from_scratch=from_scratch, cheap_kernel=cheap_kernel)
     settings |= o.given(gate_offset=gate_offset, groups=groups, reduction=reduction)
@@ -110,10 +110,10 @@ def swap(
     default = folder_name(f"{card_of(before).title}+{name}")
     after: Any
     if corpus and training.epochs != 0:
-        tuition = training.tuition(teacher=teacher, trust_code=network.trust_code)
+        training_config = training.training_config(teacher=teacher, trust_code=network.trust_code)
         with training.joined():
             out = cluster.on_first(partial(o.own_path, out, default))
-            after = teach(before, partial(change, corpus=corpus), corpus, tuition, out, options)
+            after = teach(before, partial(change, corpus=corpus), corpus, training_config, out, options)
     else:
         out = o.free_path(out, default)
         save(after := change(before, corpus=corpus), out)

@@ -20,18 +20,18 @@ def train(
     from compress.graph.copying import copy_model
     from compress.measure.corpus import Corpus
     from compress.report.tables import scores
-    from compress.study.single import teach
-    from compress.study.spec import folder_name
-    from compress.study.survey import headline, totals
     from compress.training import cluster
+    from compress.workflows.single import teach
+    from compress.workflows.spec import folder_name
+    from compress.workflows.survey import headline, totals
 
     corpus = Corpus(data)
     start = network.open(model, corpus, training.seed)
-    tuition = training.tuition(teacher=teacher, trust_code=network.trust_code)
+    training_config = training.training_config(teacher=teacher, trust_code=network.trust_code)
     default = folder_name(f"{card_of(start).title}-{corpus.dataset.name}")
     with training.joined():
         out = cluster.on_first(partial(o.own_path, out, default))
-        trained = teach(start, copy_model, corpus, tuition, out)
+        trained = teach(start, copy_model, corpus, training_config, out)
     split, found, facts = corpus.dataset.held_out, corpus.score(trained.model), totals(trained.model)
     images = len(corpus.task(trained.model))
     facts |= found | {

@@ -16,13 +16,13 @@ import jinja2
 from compress import outputs
 from compress.card import Preprocess, card_of
 from compress.data.resizing import scaled_size
-from compress.engines import Artefact
-from compress.engines.native import output_bounds
 from compress.errors import UserError
 from compress.machine_code import runtime_object
+from compress.runtimes.artefact import Artefact
 from compress.runtimes.base import Job
 from compress.runtimes.native import driver
 from compress.runtimes.native.build import program_of
+from compress.runtimes.native.executable import output_bounds
 from compress.runtimes.native.program import Program
 from compress.tasks import centres
 from compress.tasks.base import THRESHOLD

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from compress import runtimes
 from compress.card import card_of, example_for
 from compress.console import say
-from compress.engines import Agreement, Artefact
 from compress.errors import UserError, check_choice
 from compress.files import check_free, staged
 from compress.methods import stack_batches
 from compress.models.onnx_metadata import CARD_FIELDS
+from compress.runtimes.artefact import Agreement, Artefact
 from compress.runtimes.base import Job, Unsupported
 from compress.runtimes.building import failures_refused
 from compress.runtimes.onnx_source import write_onnx

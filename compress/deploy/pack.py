@@ -11,17 +11,20 @@ from torch import nn
 
 from compress import runtimes
 from compress.console import say
-from compress.engines import native_cc
 from compress.errors import UserError, check_choice
 from compress.files import staged
 from compress.measure.corpus import Corpus
 from compress.measure.entries import describe
 from compress.measure.latency import Bench, file_bytes
+from compress.measure.timing.pack import MANIFEST
 from compress.runtimes.base import Job, Unsupported
+from compress.runtimes.native import system_linker
 from compress.store import results, versioned
-from compress.timing.pack import MANIFEST
 
-SHIPPED = ("__init__.py", "errors.py", "engines/*.py", "runtimes/*.py", "timing/*.py")
+SHIPPED = (  # what timing needs, none of which imports more than NumPy until a runtime is loaded
+    *("__init__.py", "errors.py", "machine.py", "measure/__init__.py", "measure/timing/*.py", "runtimes/*.py"),
+    *(f"runtimes/native/{name}.py" for name in ("__init__", "executable", "system_linker")),
+)
 
 
 def _targets(chosen: Sequence[str], precision: str) -> dict[str, tuple[str, ...]]:
@@ -44,7 +47,7 @@ def _builds(
         for file, name in zip(runtimes.files_of(artefact), inside, strict=True):
             if name not in pack.namelist():
                 pack.write(file, name)
-        engine = native_cc.__name__ if runtime == "native" else artefact.engine
+        engine = system_linker.__name__ if runtime == "native" else artefact.engine
         return {
             "artefact": artefact._replace(engine=engine, path=inside[0], agreement=None),
             "file_bytes": file_bytes(artefact),
@@ -86,5 +89,5 @@ def write_pack(
                     say(f"Left out for {name}: {error}")
         for source in (file for pattern in SHIPPED for file in package.glob(pattern)):
             pack.write(source, source.relative_to(package.parent))
-        pack.writestr("__main__.py", "from compress.timing.pack import main\n\nmain()\n")
+        pack.writestr("__main__.py", "from compress.measure.timing.pack import main\n\nmain()\n")
         pack.writestr(MANIFEST, json.dumps({"result": result, "slots": slots}))

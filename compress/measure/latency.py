@@ -13,18 +13,18 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import nn
 
-from compress import runtimes
+from compress import machine, runtimes
 from compress.card import Record, card_of, example_for
 from compress.console import progress, say
-from compress.engines import Artefact
 from compress.errors import UserError, first_line, ran_out_of_memory
 from compress.measure.corpus import Corpus
 from compress.measure.entries import score_of
+from compress.measure.timing import session
+from compress.measure.timing.loop import interleave
+from compress.runtimes.artefact import Artefact
 from compress.runtimes.base import Job, Unsupported
 from compress.store.results import Entry, Machine, Protocol, Result, Timing
 from compress.tasks.centres import decode
-from compress.timing import machine, session
-from compress.timing.loop import interleave
 
 
 class Bench(Record):

@@ -67,7 +67,7 @@ def signals_read(coupling: Coupling) -> np.ndarray:
         if is_dense(op) or op.kind == "reduce":
             source = op.inputs[0]
             taken = signals[source]
-            if is_dense(op) and len(reading := weight_sums(op)[0]) == len(taken):
-                taken = taken * (reading > 0)
+            if is_dense(op) and len(analysis := weight_sums(op)[0]) == len(taken):
+                taken = taken * (analysis > 0)
             np.maximum.at(read, coupling.bundles[source], taken)
     return read

@@ -48,19 +48,19 @@ class Section:
 
 
 def _section(group: Group, prefix: str, max_loss: float, plotted: bool) -> Section:
-    reading = group.main
-    summary = [*tables.summary(reading), *(machines.across(group) if len(group.readings) > 1 else ())]
-    details = [machines.macs_as_a_guide(group), tables.latency(group.readings), machines.described(group)]
+    analysis = group.main
+    summary = [*tables.summary(analysis), *(machines.across(group) if len(group.analyses) > 1 else ())]
+    details = [machines.macs_as_a_guide(group), tables.latency(group.analyses), machines.described(group)]
     named = ([replace(t, name=prefix + t.name) for t in part if len(t.header) > 1] for part in (summary, details))
     return Section(
-        reading.subject,
-        headline.answer(reading, max_loss),
-        tables.conditions(reading),
+        analysis.subject,
+        headline.answer(analysis, max_loss),
+        tables.conditions(analysis),
         next(named),
         next(named),
         plots.pictures(group, prefix) if plotted else [],
-        [facts.as_json(each) for each in group.readings.values()],
-        facts.recommendation(reading, max_loss),
+        [facts.as_json(each) for each in group.analyses.values()],
+        facts.recommendation(analysis, max_loss),
     )
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from compress.measure import statistics
 from compress.measure.statistics import Difference
-from compress.report.reading import Reading, Timed, fastest
+from compress.report.analysis import Analysis, Timed, fastest
 from compress.report.table import number, points, ratio
 from compress.store.results import METRICS, Entry
 
@@ -21,41 +21,41 @@ class Comparison:
     change: Difference
 
 
-def comparisons(reading: Reading, timed: Timed) -> list[Comparison]:
+def comparisons(analysis: Analysis, timed: Timed) -> list[Comparison]:
     """With the reference, and then with any uncompressed model that turns out better than val made it look."""
-    own, found = reading.artefact_score(timed), dict[str, Comparison]()
-    for entry in (reading.reference, reading.best_uncompressed(to_choose=False)):
-        theirs = reading.model_score(entry) if entry else None
+    own, found = analysis.artefact_score(timed), dict[str, Comparison]()
+    for entry in (analysis.reference, analysis.best_uncompressed(to_choose=False)):
+        theirs = analysis.model_score(entry) if entry else None
         if own and entry and theirs and all(theirs.value > other.reference_score for other in found.values()):
             found[entry.name] = Comparison(own.value, entry.name, theirs.value, statistics.change(theirs, own))
     return list(found.values())
 
 
-def fastest_within(reading: Reading, max_loss: float, *, allow_for_noise: bool = True) -> Timed | None:
+def fastest_within(analysis: Analysis, max_loss: float, *, allow_for_noise: bool = True) -> Timed | None:
     """Among all runtimes and precisions. Without scores, the fastest of all.
 
     The fastest of many to pass on a small split has often passed by luck, so a loss on val must stay within the limit
     with one standard error added.
     """
-    reference = reading.model_score(reading.reference, to_choose=True) if reading.reference else None
+    reference = analysis.model_score(analysis.reference, to_choose=True) if analysis.reference else None
 
     def qualifies(timed: Timed) -> bool:
-        if reading.is_broken(timed):
+        if analysis.is_broken(timed):
             return False
         if reference is None:
             return True
-        if (own := reading.artefact_score(timed, to_choose=True)) is None:
+        if (own := analysis.artefact_score(timed, to_choose=True)) is None:
             return False
-        allowance = statistics.standard_error(reference, own) if reading.has_val and allow_for_noise else 0
+        allowance = statistics.standard_error(reference, own) if analysis.has_val and allow_for_noise else 0
         return reference.value - own.value + allowance <= max_loss + ROUNDING
 
-    return fastest(filter(qualifies, reading.timed.values()))
+    return fastest(filter(qualifies, analysis.timed.values()))
 
 
-def is_confirmed(reading: Reading, timed: Timed, max_loss: float) -> bool | None:
+def is_confirmed(analysis: Analysis, timed: Timed, max_loss: float) -> bool | None:
     """None if no images were kept apart from the choice."""
-    found = comparisons(reading, timed)
-    if not found or not reading.has_val or reading.split == "val":
+    found = comparisons(analysis, timed)
+    if not found or not analysis.has_val or analysis.split == "val":
         return None
     return -found[-1].change.value <= max_loss + ROUNDING
 
@@ -64,89 +64,91 @@ def _points(amount: float) -> str:
     return f"{amount:g} point{'s' * (amount != 1)}"
 
 
-def _accuracy(reading: Reading, timed: Timed) -> list[str]:
+def _accuracy(analysis: Analysis, timed: Timed) -> list[str]:
     sentences: list[str] = []
-    for each in comparisons(reading, timed):
+    for each in comparisons(analysis, timed):
         change = points(each.change).text
         if not sentences:
             scores = f"{each.score:.1f} against {each.reference}'s {each.reference_score:.1f}"
-            whose = "Its first seed's" if len(reading.by_name[timed.timing.model].runs) > 1 else "Its"
-            sentences.append(f"{whose} {METRICS[reading.metric]} on {reading.split} is {scores}, a change of {change}.")
+            whose = "Its first seed's" if len(analysis.by_name[timed.timing.model].runs) > 1 else "Its"
+            sentences.append(
+                f"{whose} {METRICS[analysis.metric]} on {analysis.split} is {scores}, a change of {change}."
+            )
         else:
-            better = f"{each.reference}, which scores {each.reference_score:.1f} on {reading.split}"
+            better = f"{each.reference}, which scores {each.reference_score:.1f} on {analysis.split}"
             sentences.append(f"Against {better}, the change is {change}.")
     return sentences
 
 
-def _confirmation(reading: Reading, timed: Timed, max_loss: float) -> str:
-    if not reading.has_val:
-        return f"This result has no val scores, so the choice was made on {reading.split}, and is unconfirmed."
-    if reading.split == "val":
+def _confirmation(analysis: Analysis, timed: Timed, max_loss: float) -> str:
+    if not analysis.has_val:
+        return f"This result has no val scores, so the choice was made on {analysis.split}, and is unconfirmed."
+    if analysis.split == "val":
         return "The data has no test split, so the choice was made on those same images, and is unconfirmed."
-    change = comparisons(reading, timed)[-1].change
-    if not is_confirmed(reading, timed, max_loss):
+    change = comparisons(analysis, timed)[-1].change
+    if not is_confirmed(analysis, timed, max_loss):
         return f"Test does not confirm the choice: it loses more than {_points(max_loss)} there."
     doubt = f", though the interval allows a loss of {-change.low:.1f}" if -change.low > max_loss else ""
     return f"Test confirms the choice{doubt}."
 
 
-def _gain(reading: Reading, timed: Timed, kind: str) -> list[str]:
-    references = reading.references(timed)[kind]
-    best, speedup = fastest(references), reading.gains_of(timed)[kind]
+def _gain(analysis: Analysis, timed: Timed, kind: str) -> list[str]:
+    references = analysis.references(timed)[kind]
+    best, speedup = fastest(references), analysis.gains_of(timed)[kind]
     if best is None or speedup is None:
         return []
-    score = reading.artefact_score(best)
-    facts = f"{number(best.ms).text} ms" + (f", {METRICS[reading.metric]} {score.value:.1f}" if score else "")
+    score = analysis.artefact_score(best)
+    facts = f"{number(best.ms).text} ms" + (f", {METRICS[analysis.metric]} {score.value:.1f}" if score else "")
     runtimes = list(dict.fromkeys(each.timing.runtime for each in references))
     among = f", the fastest of {' and '.join(runtimes)}" if len(runtimes) > 1 else ""
     return [f"{kind.capitalize()} gain: {ratio(speedup).text} against {best.title} ({facts}){among}."]
 
 
-def _near_miss(reading: Reading, chosen: Timed, max_loss: float) -> str:
+def _near_miss(analysis: Analysis, chosen: Timed, max_loss: float) -> str:
     """A faster artefact that only the allowance for noise has ruled out."""
-    other = fastest_within(reading, max_loss, allow_for_noise=False)
+    other = fastest_within(analysis, max_loss, allow_for_noise=False)
     if other is None or other is chosen:
         return ""
     return f"{other.title} takes {number(other.ms).text} ms, but val is too small to show that it is within the limit."
 
 
-def _most_accurate(reading: Reading) -> Timed | None:
-    scores = ((timed, reading.artefact_score(timed, to_choose=True)) for timed in reading.timed.values())
-    ranked = [(score.value, -timed.ms, timed) for timed, score in scores if score and not reading.is_broken(timed)]
+def _most_accurate(analysis: Analysis) -> Timed | None:
+    scores = ((timed, analysis.artefact_score(timed, to_choose=True)) for timed in analysis.timed.values())
+    ranked = [(score.value, -timed.ms, timed) for timed, score in scores if score and not analysis.is_broken(timed)]
     return max(ranked, key=lambda each: each[:2])[2] if ranked else None
 
 
-def answer(reading: Reading, max_loss: float) -> str:
+def answer(analysis: Analysis, max_loss: float) -> str:
     """What a reader came for."""
-    timed, reference, opening = fastest_within(reading, max_loss), reading.reference, "Fastest"
+    timed, reference, opening = fastest_within(analysis, max_loss), analysis.reference, "Fastest"
     if reference:
-        opening += f" within {_points(max_loss)} of {reference.name}'s {METRICS[reading.metric]}"
-        opening += " on val" if reading.has_val else ""
+        opening += f" within {_points(max_loss)} of {reference.name}'s {METRICS[analysis.metric]}"
+        opening += " on val" if analysis.has_val else ""
     if timed is None:
         sentences = [f"{opening}: nothing that was timed."]
-        if nearest := _most_accurate(reading):
+        if nearest := _most_accurate(analysis):
             sentences += [
                 f"The nearest is {nearest.title}, at {number(nearest.ms).text} ms.",
-                *_accuracy(reading, nearest),
+                *_accuracy(analysis, nearest),
             ]
-        if reference and not reading.has_val:
+        if reference and not analysis.has_val:
             sentences.append("This result has no val scores.")
         return " ".join(sentences)
     sentences = [f"{opening}: {timed.title}, at {number(timed.ms).text} ms."]
     if reference:
-        sentences += [*_accuracy(reading, timed), _confirmation(reading, timed, max_loss)]
-    if total := _gain(reading, timed, "total"):
-        sentences += [*total, reading.untimed_references(timed.timing.precision)]
-    return " ".join(filter(None, [*sentences, _near_miss(reading, timed, max_loss)]))
+        sentences += [*_accuracy(analysis, timed), _confirmation(analysis, timed, max_loss)]
+    if total := _gain(analysis, timed, "total"):
+        sentences += [*total, analysis.untimed_references(timed.timing.precision)]
+    return " ".join(filter(None, [*sentences, _near_miss(analysis, timed, max_loss)]))
 
 
-def outcome(reading: Reading, entry: Entry) -> list[str]:
+def outcome(analysis: Analysis, entry: Entry) -> list[str]:
     """What became of one changed model, at each precision."""
     paragraphs = []
-    for precision in reading.precisions:
-        if timed := reading.lead(entry, precision):
-            sentences = [f"{timed.title} takes {number(timed.ms).text} ms.", *_accuracy(reading, timed)]
-            paragraphs.append(" ".join(sentences + _gain(reading, timed, "method")))
+    for precision in analysis.precisions:
+        if timed := analysis.lead(entry, precision):
+            sentences = [f"{timed.title} takes {number(timed.ms).text} ms.", *_accuracy(analysis, timed)]
+            paragraphs.append(" ".join(sentences + _gain(analysis, timed, "method")))
         else:
             paragraphs.append(f"In {precision}, no runtime both runs {entry.name} and keeps its accuracy.")
     return paragraphs

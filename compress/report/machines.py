@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
-from compress.report.reading import Reading, Timed, gain, identity
+from compress.report.analysis import Analysis, Timed, gain, identity
 from compress.report.table import Cell, Table, number, ratio
 from compress.report.tables import score_cell
 from compress.store.results import Entry, Machine, Protocol, Result
@@ -33,9 +33,9 @@ def _same_images(first: Protocol | None, second: Protocol | None) -> bool:
     return all(getattr(first, name) == getattr(second, name) for name in ("data", "split", "images", "metric"))
 
 
-def _joined(reading: Reading, later: Result) -> Reading:
+def _joined(analysis: Analysis, later: Result) -> Analysis:
     """Another measurement from the same machine. Its models are renamed where needed, and keep their own baseline."""
-    first, names = reading.result, dict[str, str]()
+    first, names = analysis.result, dict[str, str]()
     taken = [entry.name for entry in (*first.models, *first.uncompressed)]
     for entry in (*later.models, *later.uncompressed):
         names[entry.name] = distinct(entry.name, [*taken, *names.values()])
@@ -50,7 +50,7 @@ def _joined(reading: Reading, later: Result) -> Reading:
         "timings": first.timings + [each.model_copy(update={"model": names[each.model]}) for each in later.timings],
     }
     baselines = {names[entry.name]: names[later.models[0].name] for entry in later.models}
-    return Reading(first.model_copy(update=both), {**reading.baselines, **baselines})
+    return Analysis(first.model_copy(update=both), {**analysis.baselines, **baselines})
 
 
 @dataclass
@@ -58,49 +58,49 @@ class Group:
     """Results with the same baseline, input size, threads and batch."""
 
     results: list[Result] = field(default_factory=list)
-    readings: dict[str, Reading] = field(default_factory=dict)  # by machine
+    analyses: dict[str, Analysis] = field(default_factory=dict)  # by machine
     names: dict[object, str] = field(default_factory=dict)  # two models that differ never share a name here
 
     def _name_of(self, machine: Machine) -> str:
-        known = (name for name, reading in self.readings.items() if _same_machine(reading.result.machine, machine))
-        return next(known, distinct(machine.name, self.readings))
+        known = (name for name, analysis in self.analyses.items() if _same_machine(analysis.result.machine, machine))
+        return next(known, distinct(machine.name, self.analyses))
 
     def takes(self, result: Result) -> bool:
         """One machine's scores stand in one table, so they must be of the same images."""
-        earlier = self.readings.get(self._name_of(result.machine))
+        earlier = self.analyses.get(self._name_of(result.machine))
         alike = _conditions(result) == _conditions(self.results[0])
         return alike and (earlier is None or _same_images(earlier.result.protocol, result.protocol))
 
     def add(self, result: Result) -> None:
         self.results.append(result)
         machine = self._name_of(result.machine)
-        earlier = self.readings.get(machine)
-        self.readings[machine] = _joined(earlier, result) if earlier else Reading(result)
-        for entry in self.readings[machine].models:
+        earlier = self.analyses.get(machine)
+        self.analyses[machine] = _joined(earlier, result) if earlier else Analysis(result)
+        for entry in self.analyses[machine].models:
             if (key := (entry.name, identity(entry))) not in self.names:
                 self.names[key] = distinct(entry.name, self.names.values())
 
     @property
-    def main(self) -> Reading:
+    def main(self) -> Analysis:
         """The one that is shown in full."""
-        return max(self.readings.values(), key=lambda reading: bool(reading.scored))
+        return max(self.analyses.values(), key=lambda analysis: bool(analysis.scored))
 
     def timings(self, runtime: str, precision: str) -> dict[str, dict[str, tuple[Entry, Timed]]]:
         """By machine, then by model."""
         found = {
             machine: {
                 self.names[entry.name, identity(entry)]: (entry, timed)
-                for entry in reading.models
-                if (timed := reading.timed.get((entry.name, runtime, precision)))
+                for entry in analysis.models
+                if (timed := analysis.timed.get((entry.name, runtime, precision)))
             }
-            for machine, reading in self.readings.items()
+            for machine, analysis in self.analyses.items()
         }
         return {machine: models for machine, models in found.items() if models}
 
     @property
     def settings(self) -> list[tuple[str, str]]:
         """The runtimes and precisions that any machine timed."""
-        return list(dict.fromkeys(key[1:] for reading in self.readings.values() for key in reading.timed))
+        return list(dict.fromkeys(key[1:] for analysis in self.analyses.values() for key in analysis.timed))
 
 
 def _conditions(result: Result) -> object:
@@ -139,12 +139,12 @@ def across(group: Group) -> Iterator[Table]:
     for runtime, precision in group.settings:
         times, speedups = list[dict[str, Cell | str]](), list[dict[str, Cell | str]]()
         for machine, models in group.timings(runtime, precision).items():
-            gains = {name: group.readings[machine].method_gain(timed) for name, (_, timed) in models.items()}
+            gains = {name: group.analyses[machine].method_gain(timed) for name, (_, timed) in models.items()}
             times.append({"CPU": machine})
             for name, (_, timed) in models.items():
                 times[-1] |= {
                     f"{name} (ms)": number(timed.ms),
-                    f"{name} score": score_cell(group.readings[machine], timed),
+                    f"{name} score": score_cell(group.analyses[machine], timed),
                 }
             speedups.append({"CPU": machine} | {f"{name} gain": ratio(value) for name, value in gains.items()})
         name, title = f"{runtime}-{precision}", f"on {runtime}, {precision}"
@@ -186,12 +186,12 @@ def described(group: Group) -> Table:
     records: list[dict[str, Cell | str]] = [
         {
             "CPU": name,
-            "processor": (machine := reading.result.machine).cpu,
+            "processor": (machine := analysis.result.machine).cpu,
             "caches": ", ".join(f"{level} {size}" for level, size in machine.caches.items()),
             "system": machine.os,
             "libraries": ", ".join(f"{library} {version}" for library, version in machine.libraries.items()),
-            "date": reading.result.date,
+            "date": analysis.result.date,
         }
-        for name, reading in group.readings.items()
+        for name, analysis in group.analyses.items()
     ]
     return Table.of("machines", "Machines", records)

@@ -6,69 +6,69 @@ from statistics import fmean
 from typing import Any
 
 from compress.measure import statistics
-from compress.report.reading import BROKEN, Reading, Timed, fastest
+from compress.report.analysis import BROKEN, Analysis, Timed, fastest
 from compress.report.table import BLANK, Cell, Table, number, points, ratio
 from compress.store.results import METRICS, Entry, Layer
 
 MEGA = 1e6
 
 
-def conditions(reading: Reading) -> str:
-    result, size = reading.result, "×".join(map(str, reading.baseline.size))
-    form = f" ({reading.baseline.form} form)" if reading.baseline.form else ""
-    parts = [f"{reading.baseline.source}{form} at {size} px"]
+def conditions(analysis: Analysis) -> str:
+    result, size = analysis.result, "×".join(map(str, analysis.baseline.size))
+    form = f" ({analysis.baseline.form} form)" if analysis.baseline.form else ""
+    parts = [f"{analysis.baseline.source}{form} at {size} px"]
     if result.protocol:
         protocol = result.protocol
         parts += [f"scored on {protocol.images:,} {protocol.split} images of {protocol.data}", protocol.schedule]
     if result.timings:
         threads, batch = result.timings[0].threads, result.timings[0].batch
         parts.append(f"batch {batch} on {threads} thread{'s' * (threads > 1)} of {result.machine.name}")
-    for baseline in dict.fromkeys(reading.baselines.values()):
-        if baseline != reading.baseline.name:
-            apart = ", ".join(name for name, own in reading.baselines.items() if own == baseline)
+    for baseline in dict.fromkeys(analysis.baselines.values()):
+        if baseline != analysis.baseline.name:
+            apart = ", ".join(name for name, own in analysis.baselines.items() if own == baseline)
             parts.append(f"measured separately, with gains against {baseline}: {apart}")
     return "; ".join(filter(None, parts)) + "."
 
 
-def score_cell(reading: Reading, timed: Timed | None) -> Cell:
-    score = reading.artefact_score(timed) if timed else None
+def score_cell(analysis: Analysis, timed: Timed | None) -> Cell:
+    score = analysis.artefact_score(timed) if timed else None
     cell = number(score.value if score else None, 1)
-    return cell._replace(text=f"{cell.text} broken") if timed and reading.is_broken(timed) else cell
+    return cell._replace(text=f"{cell.text} broken") if timed and analysis.is_broken(timed) else cell
 
 
-def comparison(reading: Reading, precision: str) -> Table:
+def comparison(analysis: Analysis, precision: str) -> Table:
     records, any_broken = [], False
-    scores = {runtime: f"{runtime} {METRICS.get(reading.metric)}" for runtime in reading.runtimes(precision)}
-    for entry in reading.models:
-        lead = reading.lead(entry, precision)
+    scores = {runtime: f"{runtime} {METRICS.get(analysis.metric)}" for runtime in analysis.runtimes(precision)}
+    for entry in analysis.models:
+        lead = analysis.lead(entry, precision)
         record: dict[str, Cell | str] = {
             "model": entry.name,
             "params (M)": number(entry.params, per=MEGA),
             "MACs (M)": number(entry.macs, per=MEGA),
         }
         for runtime, score in scores.items():
-            timed = reading.timed.get((entry.name, runtime, precision))
+            timed = analysis.timed.get((entry.name, runtime, precision))
             record[f"{runtime} (ms)"] = number(timed.ms if timed else None)
-            record[score] = score_cell(reading, timed)
-            any_broken |= bool(timed and reading.is_broken(timed))
+            record[score] = score_cell(analysis, timed)
+            any_broken |= bool(timed and analysis.is_broken(timed))
         records.append(record | {"decoding (ms)": number(lead.timing.decode_ms if lead else None)})
-    skipped = (timing for timing in reading.result.timings if timing.skipped and timing.precision == precision)
+    skipped = (timing for timing in analysis.result.timings if timing.skipped and timing.precision == precision)
     notes = list(dict.fromkeys(f"No {timing.runtime} time: {timing.skipped}" for timing in skipped))
     if any_broken:
         notes.append(
             f"Broken: it scores over {BROKEN:g} points below its own model on "
-            f"{'val' if reading.has_val else reading.split}, so it is in no gain and is never recommended."
+            f"{'val' if analysis.has_val else analysis.split}, so it is in no gain and is never recommended."
         )
     return Table.of(f"comparison-{precision}", f"Cost and latency, {precision}", records, notes, tied=scores.values())
 
 
-def _references_note(reading: Reading, precision: str) -> str:
+def _references_note(analysis: Analysis, precision: str) -> str:
     """Which artefact each gain is of, and which it is against."""
     pairs: dict[str, dict[str, list[str]]] = {"method": {}, "runtime": {}, "total": {}}
-    for entry in reading.models:
-        if (lead := reading.lead(entry, precision)) is None:
+    for entry in analysis.models:
+        if (lead := analysis.lead(entry, precision)) is None:
             continue
-        for kind, references in reading.references(lead).items():
+        for kind, references in analysis.references(lead).items():
             if (best := fastest(references)) and best is not lead:
                 against = f"{best.timing.runtime} in {best.timing.precision}" if kind == "runtime" else best.title
                 pairs[kind].setdefault(f"{lead.timing.runtime} against {against}", []).append(entry.name)
@@ -81,81 +81,81 @@ def _references_note(reading: Reading, precision: str) -> str:
     return " ".join(sentences)
 
 
-def gains(reading: Reading, precision: str) -> Table:
+def gains(analysis: Analysis, precision: str) -> Table:
     records: list[dict[str, Cell | str]] = [
         {"model": entry.name}
-        | {f"{kind} gain": ratio(value) for kind, value in reading.gains(entry, precision).items()}
-        for entry in reading.models
+        | {f"{kind} gain": ratio(value) for kind, value in analysis.gains(entry, precision).items()}
+        for entry in analysis.models
     ]
-    peers = [timed.timing for entry in reading.models for timed in reading.peers(entry, precision)]
+    peers = [timed.timing for entry in analysis.models for timed in analysis.peers(entry, precision)]
     settings = ", ".join(dict.fromkeys(f"{timing.runtime} in {timing.precision}" for timing in peers))
-    notes = [_references_note(reading, precision)]
+    notes = [_references_note(analysis, precision)]
     if peers:
         notes.append(f"Runtime and total gains are against the fastest of: {settings}.")
-        notes.append(reading.untimed_references(precision))
+        notes.append(analysis.untimed_references(precision))
     return Table.of(f"gains-{precision}", f"Speed-ups, {precision}", records, [*notes, "In brackets, 99% intervals."])
 
 
-def _all_scored(reading: Reading) -> list[Entry]:
-    return [*reading.scored, *(entry for entry in reading.uncompressed if entry.name not in reading.by_name)]
+def _all_scored(analysis: Analysis) -> list[Entry]:
+    return [*analysis.scored, *(entry for entry in analysis.uncompressed if entry.name not in analysis.by_name)]
 
 
-def training(reading: Reading) -> Table:
+def training(analysis: Analysis) -> Table:
     records: list[dict[str, Cell | str]] = []
-    for entry in _all_scored(reading):
+    for entry in _all_scored(analysis):
         run, starts = entry.runs[0], [run.start for run in entry.runs if run.start is not None]
         record: dict[str, Cell | str] = {
             "weights": entry.weights or BLANK,
             "epochs": number(len(run.history) or None, 0),
             "learning rate": Cell(f"{run.learning_rate:.3g}", run.learning_rate) if run.learning_rate else BLANK,
             "distilled": BLANK if run.distilled is None else "yes" if run.distilled else "no",
-            f"{METRICS[reading.metric]} before": number(fmean(starts) if starts else None, 1),
+            f"{METRICS[analysis.metric]} before": number(fmean(starts) if starts else None, 1),
         }
         if any(cell != BLANK for cell in record.values()):
             records.append({"model": entry.name, **record})
     return Table.of("training", "Training", records)
 
 
-def accuracy(reading: Reading) -> Table:
-    records, metric = [], METRICS[reading.metric]
-    for entry in _all_scored(reading):
+def accuracy(analysis: Analysis) -> Table:
+    records, metric = [], METRICS[analysis.metric]
+    for entry in _all_scored(analysis):
         vals = [run.val.value for run in entry.runs if run.val]
         record: dict[str, Cell | str] = {"model": entry.name}
-        if reading.split != "val":
+        if analysis.split != "val":
             record[f"val {metric}"] = number(fmean(vals) if vals else None, 1)
-        record |= {METRICS[name]: number(value, 1) for name, value in reading.scores(entry).items()}
-        records.append(record | {f"{metric} change": points(reading.difference(reading.reference, entry))})
+        record |= {METRICS[name]: number(value, 1) for name, value in analysis.scores(entry).items()}
+        records.append(record | {f"{metric} change": points(analysis.difference(analysis.reference, entry))})
     alike: dict[str, list[str]] = {}
-    for first, second in combinations(reading.scored, 2):
-        if (difference := reading.difference(first, second)) and difference.verdict == "cannot be told apart":
+    for first, second in combinations(analysis.scored, 2):
+        if (difference := analysis.difference(first, second)) and difference.verdict == "cannot be told apart":
             alike.setdefault(first.name, []).append(second.name)
-    notes, seeds = [], len(reading.scored[0].runs)
-    if reading.reference and len(records) > 1:
-        chosen_on = "val" if reading.has_val else f"{reading.split}, as this result has no val scores"
+    notes, seeds = [], len(analysis.scored[0].runs)
+    if analysis.reference and len(records) > 1:
+        chosen_on = "val" if analysis.has_val else f"{analysis.split}, as this result has no val scores"
         chance = f"images and {seeds} seeds" if seeds > 1 else "images; one seed cannot show its own"
         notes.append(
-            f"Changes are against {reading.reference.name}, the best uncompressed model on {chosen_on}. "
+            f"Changes are against {analysis.reference.name}, the best uncompressed model on {chosen_on}. "
             f"In brackets, paired 95% intervals for the chance in the held-out {chance}."
         )
     notes += [f"{name} cannot be told apart from {', '.join(others)}." for name, others in alike.items()]
-    return Table.of("accuracy", f"Accuracy in PyTorch on {reading.split} (%)", records, notes)
+    return Table.of("accuracy", f"Accuracy in PyTorch on {analysis.split} (%)", records, notes)
 
 
-def per_class(reading: Reading) -> Table:
+def per_class(analysis: Analysis) -> Table:
     records: list[dict[str, Cell | str]] = [
         {"class": name}
         | {
             f"{entry.name} AP50": number(fmean(run.scores["ap50"][name] for run in entry.runs), 1)
-            for entry in reading.scored
+            for entry in analysis.scored
         }
-        for name in reading.scored[0].runs[0].scores.get("ap50", ())
+        for name in analysis.scored[0].runs[0].scores.get("ap50", ())
     ]
     return Table.of("classes", "Average precision by class (%)", records)
 
 
-def published(reading: Reading) -> Table:
+def published(analysis: Analysis) -> Table:
     records, notes = list[dict[str, Cell | str]](), dict[str, None]()
-    for entry in reading.models:
+    for entry in analysis.models:
         if paper := entry.published:
             records.append(
                 {
@@ -165,7 +165,7 @@ def published(reading: Reading) -> Table:
                     "counting": paper.convention,
                     "MACs (M)": number(entry.conventions[paper.convention], per=MEGA),
                     "published MACs": number(paper.macs_m),
-                    METRICS.get(reading.metric, ""): number(reading.score(entry, None), 2),
+                    METRICS.get(analysis.metric, ""): number(analysis.score(entry, None), 2),
                     "published score": number(paper.score, 2),
                     "published ms": number(paper.ms),
                 }
@@ -174,22 +174,22 @@ def published(reading: Reading) -> Table:
     return Table.of("published", "Beside the published figures", records, notes)
 
 
-def latency(readings: dict[str, Reading]) -> Table:
+def latency(analyses: dict[str, Analysis]) -> Table:
     """Every timing of every machine."""
     records: list[dict[str, Cell | str]] = []
-    for machine, reading in readings.items():
-        for (model, runtime, precision), timed in reading.timed.items():
-            timing, spread, gain = timed.timing, statistics.spread(timed.timing.samples_ms), reading.method_gain(timed)
+    for machine, analysis in analyses.items():
+        for (model, runtime, precision), timed in analysis.timed.items():
+            timing, spread, gain = timed.timing, statistics.spread(timed.timing.samples_ms), analysis.method_gain(timed)
             agreement = timing.agreement
             used = f" (ran as {timing.precision_used})" if timing.precision_used not in (None, precision) else ""
             records.append(
                 {
-                    "CPU": machine if len(readings) > 1 else BLANK,
+                    "CPU": machine if len(analyses) > 1 else BLANK,
                     "model": model,
                     "runtime": runtime,
                     "precision": precision + used,
                     "median (ms)": number(timed.ms),
-                    "score": score_cell(reading, timed),
+                    "score": score_cell(analysis, timed),
                     "p90": number(spread["p90_ms"]),
                     "p99": number(spread["p99_ms"]),
                     "mean of 100": number(spread["mean100_ms"]),
@@ -201,7 +201,7 @@ def latency(readings: dict[str, Reading]) -> Table:
                     "float layers": number(len(agreement.float_layers) if agreement else None, 0),
                 }
             )
-    return Table.of("latency", "Latency in detail", records, keys=3 + (len(readings) > 1), tied=["score"])
+    return Table.of("latency", "Latency in detail", records, keys=3 + (len(analyses) > 1), tied=["score"])
 
 
 def profile(layers: Sequence[Layer], peak_macs_per_ms: float) -> Table:
@@ -258,8 +258,8 @@ def predictions(found: Sequence[dict[str, Any]]) -> Table:
     return Table.of("predictions", "Predictions", records)
 
 
-def summary(reading: Reading) -> Iterator[Table]:
+def summary(analysis: Analysis) -> Iterator[Table]:
     """What a command prints."""
-    tables = [make(reading, precision) for precision in reading.precisions for make in (comparison, gains)]
-    tables += [training(reading), accuracy(reading), per_class(reading)] if reading.scored else []
-    return (table for table in (*tables, published(reading)) if len(table.header) > 1)
+    tables = [make(analysis, precision) for precision in analysis.precisions for make in (comparison, gains)]
+    tables += [training(analysis), accuracy(analysis), per_class(analysis)] if analysis.scored else []
+    return (table for table in (*tables, published(analysis)) if len(table.header) > 1)

@@ -11,8 +11,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from compress.engines import Artefact
 from compress.errors import UserError, check_choice
+from compress.runtimes.artefact import Artefact
 
 if TYPE_CHECKING:
     from compress.runtimes.building import build as build

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from compress.card import card_of, update_card
-from compress.engines import Agreement, Artefact, Engine
 from compress.errors import UserError
 from compress.graph.copying import copy_model
 from compress.graph.trace import check_runs
+from compress.machine import instruction_sets
 from compress.outputs import leaves, map_leaves, rebuild
 from compress.runtimes import Unsupported as Unsupported
+from compress.runtimes.artefact import Agreement, Artefact, Engine
 from compress.runtimes.onnx_source import TINY, is_quantised, write_onnx
 from compress.runtimes.reference import Reference
-from compress.timing.machine import instruction_sets
 
 
 @dataclass(frozen=True)

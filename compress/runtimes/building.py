@@ -11,10 +11,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from compress.console import library_logs_silenced, say
-from compress.engines import Artefact
 from compress.errors import UserError, first_line, ran_out_of_memory
 from compress.methods import stack_batches
 from compress.runtimes import RUNTIMES, Unsupported, check_settings, default_runtime, int8, require
+from compress.runtimes.artefact import Artefact
 from compress.runtimes.base import Compiled, Job
 from compress.runtimes.onnx_source import is_quantised
 

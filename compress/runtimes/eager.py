@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from compress.engines import Artefact, Engine
 from compress.graph.layout import lay_out
 from compress.outputs import leaves
+from compress.runtimes.artefact import Artefact, Engine
 from compress.runtimes.base import Job, Unsupported
 
 

@@ -13,8 +13,8 @@ import numpy as np
 from torch import Tensor
 
 from compress.console import library_logs_silenced, progress
-from compress.engines import Agreement, Artefact
 from compress.outputs import leaves
+from compress.runtimes.artefact import Agreement, Artefact
 from compress.runtimes.base import Job
 from compress.runtimes.reference import Outputs, Run, outputs_of
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
-from compress.engines import Artefact, Engine
-from compress.timing.machine import instruction_sets
+from compress.machine import instruction_sets
+from compress.runtimes.artefact import Artefact, Engine
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when the library loads
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from compress.engines import Artefact, Engine
+from compress.runtimes.artefact import Artefact, Engine
 
 # OpenVINO and NNCF report usage through this package unless it cannot be imported.
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]

@@ -18,8 +18,8 @@ from compress.tasks.recipes import Recipe
 from compress.training import cluster
 from compress.training.checkpoint import Checkpoint
 from compress.training.features import Features
+from compress.training.on_device import OnDevice
 from compress.training.optimiser import build_optimiser, peak_rate, rate_factor
-from compress.training.placed import Placed
 from compress.training.settings import History, check_score_repeats
 
 
@@ -62,15 +62,15 @@ class Trainer:
         *,
         seed: int = 0,
         teacher: nn.Module | None = None,
-        heir: bool = False,  # whether the model has inherited the teacher's weights
+        inherited: bool = False,  # whether the model has inherited the teacher's weights
     ) -> None:
         self.device = cluster.device()
         self.model, self.task, self.recipe, self.seed = model, task, recipe, seed
-        self.student = Placed(model, self.device)
-        self.teacher = teacher and Placed(copy_model(teacher).eval(), self.device)
-        self.features = Features(model, self.teacher.model) if heir and self.teacher and recipe.features else None
+        self.student = OnDevice(model, self.device)
+        self.teacher = teacher and OnDevice(copy_model(teacher).eval(), self.device)
+        self.features = Features(model, self.teacher.model) if inherited and self.teacher and recipe.features else None
         self.objective = cluster.synchronised(_Objective(model, task, recipe, self.features))
-        self.average = Placed(copy_model(model), self.device) if recipe.average else self.student
+        self.average = OnDevice(copy_model(model), self.device) if recipe.average else self.student
         self.rate = peak_rate(recipe, tuning=card_of(model).trained != "none", features=self.features is not None)
         self.optimiser = build_optimiser(model, recipe)
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from benchmarks.common import lively
 from compress.blocks import BLOCKS
+from tests.weights import lively
 
 
 @pytest.mark.parametrize("name", ["ghost", "ghost-pe", "ghost-pc"])

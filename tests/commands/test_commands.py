@@ -7,7 +7,7 @@ import pytest
 import compress
 from compress.card import card_of
 from compress.data import synthetic
-from compress.study import survey
+from compress.workflows import survey
 from tests.helpers import ROOT, TINY, colours, needs_native, picture, write
 
 QUICK = "--runtime", "onnxruntime", "--seconds", 0.1

@@ -14,16 +14,16 @@ from PIL import Image
 from torch import nn
 
 import compress
-from benchmarks.common import lively
 from compress.blocks.layers import ConvUnit
 from compress.card import Card, Preprocess, set_card
 from compress.data.pixels import Pixels
 from compress.deploy.export import export
-from compress.engines import Artefact
 from compress.outputs import leaves
 from compress.runtimes import has_native
+from compress.runtimes.artefact import Artefact
 from compress.store import results
 from tests.helpers import TINY, Residual, error, mixed, needs_native
+from tests.weights import lively
 
 X = torch.randn(1, 3, 32, 48, generator=torch.Generator().manual_seed(0))
 needs_gcc = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")

@@ -1,10 +1,10 @@
 import pytest
 
 import compress
-from compress import runtimes
+from compress import machine, runtimes
 from compress.data import synthetic
 from compress.measure.corpus import Corpus
-from compress.timing import machine, session
+from compress.measure.timing import session
 from tests.helpers import TINY, colours, needs_native
 
 QUICK = "--seconds", 0.1

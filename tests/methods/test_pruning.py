@@ -3,13 +3,13 @@ import torch
 from torch import nn
 
 import compress
-from benchmarks.common import lively
 from compress.blocks.layers import ConvUnit
 from compress.graph.channels import couple
 from compress.graph.counts import fvcore_macs
 from compress.graph.trace import trace
 from tests.helpers import Residual, Shuffled, classifier, error
 from tests.methods.networks import Code, unit
+from tests.weights import lively
 
 X = torch.randn(1, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 MIDDLES = {

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 import compress
-from benchmarks.common import lively
 from compress.blocks import Ghost
 from compress.blocks.layers import ConvUnit
 from compress.card import card_of
@@ -17,6 +16,7 @@ from compress.methods.plan import Plan, Step, apply_plan, candidates
 from compress.tasks.recipes import recipe_for
 from compress.training.optimiser import build_optimiser
 from tests.helpers import Residual, classifier, error, mixed
+from tests.weights import lively
 
 X = torch.randn(2, 3, 17, 20, generator=torch.Generator().manual_seed(0))
 

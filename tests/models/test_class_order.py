@@ -6,7 +6,7 @@ from torchvision.models import MobileNet_V2_Weights
 
 import compress
 from compress.card import Card, Preprocess, Source, card_of, set_card
-from compress.study.network import name_classes
+from compress.workflows.network import name_classes
 
 
 def classifier(outputs, **card):

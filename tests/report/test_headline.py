@@ -8,9 +8,9 @@ from PIL import Image
 
 from compress import UserError
 from compress.report import document, headline, tables, terminal
+from compress.report.analysis import Analysis
 from compress.report.as_json import as_json, recommendation
 from compress.report.boxes import draw
-from compress.report.reading import Reading
 from compress.store import results
 from compress.store.results import Run, Score, Timing
 from tests.helpers import ROOT, result, samples
@@ -46,7 +46,7 @@ def study(models, timings, untimed=None, split="test"):
         "uncompressed": [entry(name, *scores) for name, scores in (untimed or {}).items()],
         "timings": [timing(*each) for each in timings],
     }
-    return Reading(plain.model_copy(update=parts))
+    return Analysis(plain.model_copy(update=parts))
 
 
 def on_native(**times):
@@ -54,11 +54,11 @@ def on_native(**times):
 
 
 def test_the_choice_is_made_on_val_and_test_may_contradict_it():
-    reading = study({"baseline": (90, 90), "l1": (90, 86), "micro": (80, 95)}, on_native(baseline=4, l1=2, micro=1))
-    text, chosen = headline.answer(reading, 1), recommendation(reading, 1)
+    analysis = study({"baseline": (90, 90), "l1": (90, 86), "micro": (80, 95)}, on_native(baseline=4, l1=2, micro=1))
+    text, chosen = headline.answer(analysis, 1), recommendation(analysis, 1)
     assert (chosen["model"], chosen["confirmed"]) == ("l1", False)
     assert "86.0 against baseline's 90.0, a change of -4.0" in text and "Test does not confirm" in text
-    assert recommendation(reading, 4)["confirmed"] and "Test confirms" in headline.answer(reading, 4)
+    assert recommendation(analysis, 4)["confirmed"] and "Test confirms" in headline.answer(analysis, 4)
 
 
 def test_the_loss_is_against_the_best_uncompressed_model():
@@ -73,8 +73,8 @@ def test_the_loss_is_against_the_best_uncompressed_model():
 
 
 def test_the_interval_is_paired():
-    reading = study({"baseline": (90, 90), "l1": (90, 89.5)}, on_native(baseline=4, l1=2))
-    change = recommendation(reading, 1)["comparisons"][0]["change"]
+    analysis = study({"baseline": (90, 90), "l1": (90, 89.5)}, on_native(baseline=4, l1=2))
+    change = recommendation(analysis, 1)["comparisons"][0]["change"]
     per_block = np.array([-2.0] * 5 + [0] * 15)  # five blocks of 50 images lose one each
     margin = 2.093 * per_block.std(ddof=1) / math.sqrt(20)
     assert (change["low"], change["high"]) == pytest.approx((-0.5 - margin, -0.5 + margin), abs=1e-3)
@@ -82,31 +82,31 @@ def test_the_interval_is_paired():
 
 @pytest.mark.parametrize(("flips", "chosen"), [(0, "l1"), (40, "baseline")])
 def test_a_loss_on_val_must_be_within_the_limit_by_its_own_noise(flips, chosen):
-    reading = study({"baseline": (90, 90), "l1": (89.5, 90, flips)}, on_native(baseline=4, l1=2))
-    assert recommendation(reading, 1)["model"] == chosen
-    assert ("val is too small" in headline.answer(reading, 1)) == (chosen == "baseline")
+    analysis = study({"baseline": (90, 90), "l1": (89.5, 90, flips)}, on_native(baseline=4, l1=2))
+    assert recommendation(analysis, 1)["model"] == chosen
+    assert ("val is too small" in headline.answer(analysis, 1)) == (chosen == "baseline")
 
 
 def test_without_a_test_split_nothing_is_confirmed():
-    reading = study({"baseline": (90, 90)}, on_native(baseline=4), split="val")
-    assert recommendation(reading, 1)["confirmed"] is None and "no test split" in headline.answer(reading, 1)
+    analysis = study({"baseline": (90, 90)}, on_native(baseline=4), split="val")
+    assert recommendation(analysis, 1)["confirmed"] is None and "no test split" in headline.answer(analysis, 1)
 
 
 def test_a_broken_artefact_is_shown_but_is_neither_reference_nor_recommendation():
     timings = [("native", "int8", 2), ("onnxruntime", "int8", 1, 30, 30.6), ("openvino", "int8", 6)]
-    reading = study({"baseline": (90, 90)}, [("baseline", *each) for each in timings])
-    chosen = recommendation(reading, 100)
+    analysis = study({"baseline": (90, 90)}, [("baseline", *each) for each in timings])
+    chosen = recommendation(analysis, 100)
     total = chosen["gains"]["total"]
     assert (chosen["runtime"], total["runtimes"], total["value"]) == ("native", ["openvino"], pytest.approx(3))
-    row = [cell.text for cell in tables.comparison(reading, "int8").rows[0]]
+    row = [cell.text for cell in tables.comparison(analysis, "int8").rows[0]]
     assert row[3:] == ["2.00", "90.0", "1.00", "30.6 broken", "6.00", "90.0"]
-    assert "possibly faster: onnxruntime and openvino in fp32" in headline.answer(reading, 1)
+    assert "possibly faster: onnxruntime and openvino in fp32" in headline.answer(analysis, 1)
 
 
 def test_a_peer_is_judged_on_val_and_its_fp32_counts_where_that_is_faster():
     timings = [("native", "int8", 1), ("onnxruntime", "int8", 7), ("onnxruntime", "fp32", 3, 90, 50)]
-    reading = study({"baseline": (90, 90)}, [("baseline", *each) for each in timings])
-    assert "Total gain: 3.00× (3.00–3.00) against baseline on onnxruntime in fp32" in headline.answer(reading, 1)
+    analysis = study({"baseline": (90, 90)}, [("baseline", *each) for each in timings])
+    assert "Total gain: 3.00× (3.00–3.00) against baseline on onnxruntime in fp32" in headline.answer(analysis, 1)
 
 
 def test_a_narrow_terminal_never_parts_a_time_from_its_score(capsys, monkeypatch):
@@ -120,10 +120,10 @@ def test_a_narrow_terminal_never_parts_a_time_from_its_score(capsys, monkeypatch
 def test_a_result_without_val_scores_says_so_and_still_knows_its_original():
     old = result(scores={"baseline": 83, "ghost-pe": 83})
     assert (
-        "no val scores" in headline.answer(Reading(old), 1) and recommendation(Reading(old), 1)["chosen_on"] == "test"
+        "no val scores" in headline.answer(Analysis(old), 1) and recommendation(Analysis(old), 1)["chosen_on"] == "test"
     )
     old.models[0].runs[0] = old.models[0].runs[0].model_copy(update={"start": 86.0})
-    assert "83.0 against original's 86.0, a change of -3.0 (no interval)" in headline.answer(Reading(old), 1)
+    assert "83.0 against original's 86.0, a change of -3.0 (no interval)" in headline.answer(Analysis(old), 1)
 
 
 @pytest.fixture

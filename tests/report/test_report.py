@@ -10,7 +10,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from compress.report import document, headline, tables
-from compress.report.reading import Reading
+from compress.report.analysis import Analysis
 from compress.store import results
 from tests.helpers import result
 
@@ -33,15 +33,15 @@ def no_plots(monkeypatch):
 
 
 def test_the_three_gains_are_kept_apart_and_fewer_macs_can_be_slower():
-    reading = Reading(result({"baseline": 4, "fewer": 5}))
-    gains = {kind: gain.value for kind, gain in reading.gains(reading.models[1], "fp32").items()}
+    analysis = Analysis(result({"baseline": 4, "fewer": 5}))
+    gains = {kind: gain.value for kind, gain in analysis.gains(analysis.models[1], "fp32").items()}
     assert gains == pytest.approx({"method": 0.8, "runtime": 2, "total": 1.6}, rel=0.01)
-    assert "0.80× slower" in tables.gains(reading, "fp32").rows[1][1].text
+    assert "0.80× slower" in tables.gains(analysis, "fp32").rows[1][1].text
 
 
 def test_the_answer_is_the_fastest_within_the_loss():
-    reading = Reading(result({"baseline": 4, "near": 3, "far": 1}, scores={"baseline": 90, "near": 89.5, "far": 85}))
-    assert ": near on native" in headline.answer(reading, 1) and ": far on native" in headline.answer(reading, 6)
+    analysis = Analysis(result({"baseline": 4, "near": 3, "far": 1}, scores={"baseline": 90, "near": 89.5, "far": 85}))
+    assert ": near on native" in headline.answer(analysis, 1) and ": far on native" in headline.answer(analysis, 6)
 
 
 def test_cpus_merge_against_their_own_baselines_and_a_change_of_rank_is_named(no_plots):

@@ -12,8 +12,8 @@ from torch import nn
 import compress
 from compress import runtimes
 from compress.deploy.export import export
-from compress.engines import Artefact
 from compress.runtimes import int8
+from compress.runtimes.artefact import Artefact
 from compress.runtimes.base import Job
 from tests.helpers import ROOT, error, needs_native
 
@@ -99,7 +99,7 @@ def test_exports_give_the_same_outputs_on_a_cpu_without_vnni(tmp_path):
         artefacts.append(tuple(Artefact(f"compress.runtimes.{engine}", str(tmp_path / file), (), 1)))
     np.save("x.npy", images[:1])
     code = (
-        "import numpy as np\nfrom compress.engines import Artefact\n"
+        "import numpy as np\nfrom compress.runtimes.artefact import Artefact\n"
         f"x, engines = np.load({str(tmp_path / 'x.npy')!r}), [Artefact(*each).load() for each in {artefacts}]\n"
         "assert all(engine.precision == 'int8' for engine in engines)\n"
         f"np.save({str(tmp_path / 'y.npy')!r}, [engine.run(x)[0] for engine in engines])"

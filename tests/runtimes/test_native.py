@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from torch import nn
 
 import compress
-from benchmarks.common import lively
 from compress.blocks.layers import ACTIVATIONS, ConvUnit
+from compress.machine import instruction_sets
 from compress.methods import METHODS
 from compress.runtimes import build
 from compress.runtimes.base import Job
-from compress.timing.machine import instruction_sets
 from tests.helpers import Residual, Shuffled, classifier, error, mixed, needs_native
+from tests.weights import lively
 
 pytestmark = needs_native
 

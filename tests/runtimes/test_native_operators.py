@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from benchmarks.common import lively
 from compress import runtimes
+from compress.machine import instruction_sets
 from compress.outputs import leaves
 from compress.runtimes.base import Job
-from compress.timing.machine import instruction_sets
 from tests.dense_networks import UNet, Yolo
 from tests.helpers import error, needs_native
+from tests.weights import lively
 
 pytestmark = needs_native
 

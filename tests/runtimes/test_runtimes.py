@@ -11,12 +11,12 @@ import pytest
 import torch
 
 import compress
-from benchmarks.common import lively
 from compress import runtimes
 from compress.card import Source, update_card
 from compress.outputs import map_leaves
 from compress.runtimes.base import Job
 from tests.helpers import ROOT, error, mixed, needs_native, write
+from tests.weights import lively
 
 X = torch.randn(1, 3, 17, 20, generator=torch.Generator().manual_seed(0))
 QUANTISING = [pytest.param("native", marks=needs_native), "onnxruntime", "openvino"]
@@ -109,7 +109,7 @@ def test_the_torch_artefact_carries_the_module_and_runs_no_source_from_its_card(
     update_card(model, source=Source(name=f"{tmp_path / 'theirs.py'}:make"))
     artefact = runtimes.build(Job(model, X, tmp_path / "job"), "torch", "fp32")
     code = (
-        "import numpy\nfrom compress.engines import Artefact\n"
+        "import numpy\nfrom compress.runtimes.artefact import Artefact\n"
         f"print(Artefact(*{tuple(artefact)}).load().run(numpy.ones((1, 3, 17, 20), 'f'))[0].mean())"
     )
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)

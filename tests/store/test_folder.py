@@ -9,7 +9,7 @@ import compress
 from compress.card import card_of, preprocess_of
 from compress.methods import reinitialised
 from compress.outputs import map_leaves
-from compress.study.network import Network
+from compress.workflows.network import Network
 from tests.helpers import TINY
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures/version-1"

@@ -10,18 +10,18 @@ import pytest
 import torch
 
 import compress
-from benchmarks.common import lively
 from compress.card import example_for
 from compress.files import claimed
 from compress.measure.corpus import Corpus
-from compress.report.reading import Reading
+from compress.report.analysis import Analysis
 from compress.store import results, versioned
 from compress.store.folder import fingerprint
-from compress.study import stage
 from compress.tasks.recipes import recipe_for
 from compress.training.checkpoint import Checkpoint
 from compress.training.loop import Trainer
+from compress.workflows import training_run
 from tests.helpers import TINY, mixed, result
+from tests.weights import lively
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures/version-1"
 
@@ -102,7 +102,7 @@ def test_version_1_results_open_whole():
         for timing in stored["timings"]
     }
     wanted = times["baseline", "onnxruntime"] / times["ghost-pe", "native"]
-    assert Reading(read).gains(read.models[1], "fp32")["total"].value == pytest.approx(wanted)
+    assert Analysis(read).gains(read.models[1], "fp32")["total"].value == pytest.approx(wanted)
 
 
 def test_a_version_1_checkpoint_continues():
@@ -110,4 +110,9 @@ def test_a_version_1_checkpoint_continues():
     trainer = Trainer(model, Corpus("digits").task(model, "train"), recipe_for("classify", epochs=2))
     assert len(trainer.fit(resume=Checkpoint(path, {"seed": 0}))) == 2
     assert {int(state["step"]) for state in trainer.optimiser.state.values()} == {40}  # 20 batches in each epoch
-    assert versioned.read(VERSION_1 / "l1" / stage.FILE, stage.KIND, stage.Training).settings["method"] == "l1"
+    assert (
+        versioned.read(VERSION_1 / "l1" / training_run.FILE, training_run.KIND, training_run.Training).settings[
+            "method"
+        ]
+        == "l1"
+    )

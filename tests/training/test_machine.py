@@ -88,7 +88,7 @@ def torchrun(script, *arguments):
         "--local-addr=127.0.0.1",
         "--nproc-per-node=2",
     )
-    start = "import os\nfrom compress.commands import main\nfrom compress.timing import session\n"
+    start = "import os\nfrom compress.commands import main\nfrom compress.measure.timing import session\n"
     write(Path("launch.py"), f"{start}session.PROCESSES = range(2, 3)\n{script}\nmain()\n")
     return subprocess.run([*launch, "launch.py", *map(str, arguments)], capture_output=True, text=True, timeout=300)
 
@@ -105,7 +105,7 @@ def test_a_search_of_an_untrained_model_finishes_under_torchrun():
 def test_one_refused_process_stops_them_all_with_one_message():
     script = """
 from compress import UserError
-from compress.study.variants import Runner
+from compress.workflows.variants import Runner
 def refuse(_): raise UserError("only the second")
 if os.environ["RANK"] == "1": Runner.rehearse = refuse
 """

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import compress
-from benchmarks.common import lively
 from compress.measure.corpus import Corpus
 from compress.store.folder import fingerprint
 from compress.tasks.recipes import recipe_for
@@ -15,6 +14,7 @@ from compress.training.checkpoint import Checkpoint
 from compress.training.features import Features
 from compress.training.loop import Trainer
 from tests.helpers import TINY, colours, write
+from tests.weights import lively
 
 
 def trainer(size=16, count=60, teacher=None, **changes):

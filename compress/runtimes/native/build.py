@@ -9,18 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from compress.engines import Artefact, native_llvm
-from compress.engines.native import ENTRY, Bundle
 from compress.errors import check_choice
+from compress.machine import instruction_sets
 from compress.machine_code import runtime_object
 from compress.outputs import leaves
+from compress.runtimes.artefact import Artefact
 from compress.runtimes.base import Job
-from compress.runtimes.native import driver
-from compress.runtimes.native.program import Program, Step, compile_program
+from compress.runtimes.native import driver, llvm_linker
+from compress.runtimes.native.executable import ENTRY, Bundle
+from compress.runtimes.native.program import KernelCall, Program, compile_program
 from compress.runtimes.native.quantisation import Grid
 from compress.runtimes.native.targets import NEEDS
 from compress.runtimes.reference import Outputs, Run, outputs_of
-from compress.timing.machine import instruction_sets
 
 
 def runs_here(target: str) -> bool:
@@ -29,7 +29,7 @@ def runs_here(target: str) -> bool:
     return sys.platform == "linux" and set(NEEDS[target]) <= set(instruction_sets())
 
 
-def bundle(program: Program, extra: dict[str, list[Step]] | None = None) -> Bundle:
+def bundle(program: Program, extra: dict[str, list[KernelCall]] | None = None) -> Bundle:
     """`extra` names further entry points, each of which runs some of the steps."""
     entries = driver.entry_points(program, {ENTRY: program.steps, **(extra or {})})
     facts = {
@@ -48,7 +48,7 @@ def _written(job: Job, program: Program) -> Artefact:
         place for place, leaf in enumerate(leaves(job.outputs)) if leaf.shape[:1] != (len(job.example),)
     ]
     code.write(path)
-    artefact = job.artefact(native_llvm.__name__, path)
+    artefact = job.artefact(llvm_linker.__name__, path)
     job.products[artefact.path] = program
     return artefact
 

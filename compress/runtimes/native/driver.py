@@ -4,7 +4,7 @@ from llvmlite import binding as llvm
 from llvmlite import ir
 
 from compress.machine_code import assemble
-from compress.runtimes.native.program import Program, Step
+from compress.runtimes.native.program import KernelCall, Program
 
 BASES = ("input", "output", "weights", "arena")  # the driver's arguments
 _BYTE, _INT = ir.IntType(8), ir.IntType(64)
@@ -14,7 +14,7 @@ _BUFFER, _HOST, _DIMENSIONS = ir.ArrayType(_POINTER, 7), 2, 5
 _MOST_DIMENSIONS = 6
 
 
-def _define(module: ir.Module, name: str, steps: list[Step]) -> ir.Function:
+def _define(module: ir.Module, name: str, steps: list[KernelCall]) -> ir.Function:
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [_POINTER] * len(BASES)), name)
     code = ir.IRBuilder(function.append_basic_block())
     bases = dict(zip(BASES, function.args, strict=True))
@@ -39,7 +39,7 @@ def _emit(module: ir.Module, program: Program) -> bytes:
     return assemble(str(module))
 
 
-def entry_points(program: Program, entries: dict[str, list[Step]]) -> bytes:
+def entry_points(program: Program, entries: dict[str, list[KernelCall]]) -> bytes:
     """Object code with a function of `BASES` for each list of steps."""
     module = ir.Module()
     for name, steps in entries.items():

@@ -64,7 +64,7 @@ def narrow_depthwise(outputs: list[Node], target: Target) -> None:
             continue
         source, ceiling = only_input(layer), None
         if isinstance(source, Unary) and source.function in CEILINGS:
-            source, ceiling = only_input(source), CEILINGS[source.function]
+            ceiling, source = CEILINGS[source.function], only_input(source)
         suits = isinstance(source, Conv) and layer.reach is not None and layer.channels > target.lanes
         if source and suits and (narrowed := _narrowed(layer, source, ceiling, output)):
             substitute(narrowed, output, users)

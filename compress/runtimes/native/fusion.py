@@ -68,7 +68,9 @@ def _roots(nodes: list[Node]) -> dict[Node, Node | None]:
         """The last element-wise node that every use of `anchor` passes through. Paths may fork, as in x·sigmoid(x)."""
         end, chain = anchor, [anchor]
         while not is_stored(chain[-1]):
-            following = min((user for node in chain for user in users[node] if user not in chain), key=position.get)
+            following = min(
+                (user for node in chain for user in users[node] if user not in chain), key=position.__getitem__
+            )
             if following in claimed:
                 break
             chain.append(following)

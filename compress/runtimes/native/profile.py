@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from compress import runtimes
-from compress.engines import native_llvm
-from compress.engines.native import Function
 from compress.runtimes.base import Job
+from compress.runtimes.native import llvm_linker
 from compress.runtimes.native.build import bundle, program_of
+from compress.runtimes.native.executable import Function
 from compress.store.results import Layer
 
 RUNS = 100
@@ -21,7 +21,7 @@ def profile(job: Job, precision: str, seconds: float = 1.0) -> list[Layer]:
     """Kernels run in their real order, so each finds the caches as it would."""
     program = program_of(job, runtimes.build(job, "native", precision))
     entries = {f"step{number}": [step] for number, step in enumerate(program.steps)}
-    executable = native_llvm.link(bundle(program, entries), list(entries))
+    executable = llvm_linker.link(bundle(program, entries), list(entries))
     calls = [Function(executable.library[name]) for name in entries]  # type: ignore[index]
     image, output = job.example[:1].numpy(), np.empty(executable.output_size, np.float32)
     addresses = image.ctypes.data, output.ctypes.data, *executable.memory()

@@ -26,7 +26,7 @@ _calibrated: WeakKeyDictionary[nn.Module, dict[int, Statistics]] = WeakKeyDictio
 
 
 @dataclass(frozen=True)
-class Step:
+class KernelCall:
     symbol: str
     arguments: list[Place]
     layers: tuple[str, ...]
@@ -40,7 +40,7 @@ class Program:
     input_shape: tuple[int, ...]  # of one image
     output_shapes: list[tuple[int, ...]]  # they lie one after another in the output buffer
     int8_layers: list[str]
-    steps: list[Step] = field(default_factory=list)
+    steps: list[KernelCall] = field(default_factory=list)
     objects: dict[str, bytes] = field(default_factory=dict)
     weights: bytearray = field(default_factory=bytearray)
     arena_bytes: int = CACHE_LINE
@@ -84,7 +84,7 @@ def _add_step(program: Program, kernel: Kernel, places: dict[Node, Place], threa
     layers = dict.fromkeys(node.layer for node in [node for node in leads if node.macs] or leads)
     operators, macs = dict.fromkeys(node.kind for node in leads), sum(node.macs for node in kernel.nodes)
     program.steps.append(
-        Step(symbol, [*inputs, *weights, places[kernel.output]], tuple(layers), "+".join(operators), macs)
+        KernelCall(symbol, [*inputs, *weights, places[kernel.output]], tuple(layers), "+".join(operators), macs)
     )
 
 

@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from compress.card import card_of
@@ -32,6 +33,10 @@ LEVELS, LARGEST_WEIGHT = 255, 127
 CEILINGS = {"relu": np.inf, "relu6": 6.0}  # of the activations whose work the limits of a grid can do
 
 
+def _floats(values: ArrayLike) -> np.ndarray:
+    return np.asarray(values, np.float32)
+
+
 def calibrate(model: nn.Module, images: Tensor) -> dict[int, Statistics]:
     """What each layer reads, by the number of its operator. One image at a time, to spare memory."""
     seen: dict[int, Statistics] = {}
@@ -47,7 +52,7 @@ def calibrate(model: nn.Module, images: Tensor) -> dict[int, Statistics]:
         graph = trace(model, image, observe=observe, rewrite=Decompositions())
     card = card_of(model)
     if card.source and card.preprocess:  # a new image may be darker or brighter than any of these
-        mean, deviation = np.float32(card.preprocess.mean), np.float32(card.preprocess.std)
+        mean, deviation = _floats(card.preprocess.mean), _floats(card.preprocess.std)
         padded = (user for op in graph.ops[0].users if op.kind == "pad" for user in op.users)
         for op in (*graph.ops[0].users, *padded):
             if op.kind == "conv" and len(mean) == op.inputs[0].channels:
@@ -93,9 +98,7 @@ def _grids(convs: list[Conv]) -> dict[Node, Grid]:
 
 
 def scaled_to_levels(source: Node, scale: np.ndarray, shift: np.ndarray, **fields: Any) -> Quantise:
-    scaled = Affine(
-        inputs=[source], shape=source.shape, layer=source.layer, scale=np.float32(scale), shift=np.float32(shift)
-    )
+    scaled = Affine(inputs=[source], shape=source.shape, layer=source.layer, scale=_floats(scale), shift=_floats(shift))
     return Quantise(inputs=[scaled], shape=source.shape, layer=source.layer, **fields)
 
 
@@ -103,7 +106,7 @@ def _levels(source: Node, grid: Grid, users: dict[Node, list[Node]], alone: bool
     """`alone` says that nothing needs the floats, so the rounding can move up, towards the layer that makes them."""
     dtype, shift = np.dtype(target.activations), grid.zero + 0.5
     if source.planar:
-        scale, shift = np.float32(1 / grid.step), np.float32(shift)
+        scale, shift = _floats(1 / grid.step), _floats(shift)
         return ImageBytes(inputs=[source], shape=source.shape, dtype=dtype, scale=scale, shift=shift)
     if alone and isinstance(source, Pad) and users[source.inputs[0]] == [source]:
         inside = _levels(source.inputs[0], grid, users, alone, target)
@@ -136,7 +139,7 @@ def _round_weights(conv: Conv, grids: list[Grid], target: Target) -> None:
         mean_rounding_error = (integers - exact) @ mean  # which the bias can make up for
         bias -= rescale * (integers @ stored_zero + mean_rounding_error).sum(axis=(1, 2))
         conv.parts.append(Part(part.channels, integers.astype(target.weights)))
-    conv.bias, conv.quantisation = np.float32(bias), Quantisation(np.float32(rescale), target.dot)
+    conv.bias, conv.quantisation = _floats(bias), Quantisation(_floats(rescale), target.dot)
 
 
 def _is_worth_rounding(conv: Conv, target: Target) -> bool:

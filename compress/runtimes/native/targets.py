@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import halide as hl
 
 from compress.errors import check_choice
+from compress.machine import instruction_sets
 from compress.machine_code import host_target
-from compress.timing.machine import instruction_sets
 
 CACHE_LINE = 64
 LATENCY = 4  # cycles before a sum can take the next multiply-add

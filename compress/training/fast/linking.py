@@ -15,7 +15,7 @@ import torch
 from llvmlite import binding as llvm
 from torch import Tensor
 
-from compress.engines.native_llvm import link_objects
+from compress.jit import link_objects
 from compress.machine_code import assemble, cached, host_target, runtime_object, symbol_for
 
 TARGET = host_target()

@@ -57,7 +57,7 @@ class AddressSpace:
         """The longest axis along which neighbours are channels of one pixel, or else the shortest."""
 
         def runs_over_channels(axis: int) -> bool:
-            line = np.moveaxis(addresses, axis, 0)[(slice(2), *[0] * (addresses.ndim - 1))]
+            line = np.moveaxis(addresses, axis, -1)[(0,) * (addresses.ndim - 1)][:2]
             _, numbers, pixels, channels = self.locate(line)
             return len(line) == 2 and numbers[0] == numbers[1] and pixels[0] == pixels[1] and channels[0] != channels[1]
 
@@ -78,7 +78,7 @@ class AddressSpace:
         fits = {node.size for node in view.parts} == {view.size if any_size else size}
         if fits and np.array_equal(self.table(view), table):
             return view
-        write = np.stack(np.indices(table.shape), axis=-1)
+        write = np.moveaxis(np.indices(table.shape), 0, -1)
         return View.of(self.remap(table, write, shape=(*size, table.shape[1]), layer=layer))
 
     def per_channel(
@@ -89,7 +89,7 @@ class AddressSpace:
         `make` gets each node underneath, and for each of its channels the position along `axis` that it ends up at.
         """
         nodes, numbers, _, channels = self.locate(addresses)
-        positions = np.broadcast_to(np.indices(addresses.shape, sparse=True)[axis], addresses.shape)
+        positions: np.ndarray = np.broadcast_to(np.indices(addresses.shape, sparse=True)[axis], addresses.shape)
         used = np.flatnonzero(np.bincount(numbers.ravel()))
         total = sum(nodes[number].pixels * nodes[number].channels for number in used)
         if addresses.size < min_cover * total or any(nodes[number].planar for number in used):

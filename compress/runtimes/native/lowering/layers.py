@@ -107,7 +107,7 @@ def _pool(tensors: Tensors, op: Op) -> None:
     weight, bias = np.full((1, *window.kernel), 1 / counts.max(), np.float32), np.zeros(1, np.float32)
     view = view.each(Depthwise, _size(op), op.layer, {"window": window}, weight=weight, bias=bias)
     if counts.min() < counts.max():
-        factors, corrected = np.float32(counts.max() / counts.reshape(-1, 1)), {}
+        factors, corrected = (counts.max() / counts.reshape(-1, 1)).astype(np.float32), {}
         for node in view.parts:
             inputs = [node, Constant(inputs=[], shape=node.shape, values=factors)]
             corrected[node] = Binary(inputs=inputs, shape=node.shape, layer=op.layer, function="mul")

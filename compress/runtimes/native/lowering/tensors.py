@@ -107,7 +107,7 @@ class Tensors:
         (source,) = op.inputs
 
         def before_the_move(node: Node, positions: np.ndarray) -> Node:
-            own = {name: values.take(positions, mode="clip") for name, values in arrays.items()}
+            own: dict[str, Any] = {name: values.take(positions, mode="clip") for name, values in arrays.items()}
             return operator(inputs=[node], shape=node.shape, layer=op.layer, **fields, **own)
 
         if source not in self._views:

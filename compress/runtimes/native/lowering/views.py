@@ -4,6 +4,7 @@ Concat, split, shuffle and index maps only make new views. They cost nothing, be
 channels wherever they are, and a per-channel operator runs on each underlying node with its weights reordered.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -50,7 +51,7 @@ class View:
     def select(self, index: list[int] | range) -> "View":
         return View(tuple(self.places[position] for position in index))
 
-    def moved(self, nodes: dict[Node, Node]) -> "View":
+    def moved(self, nodes: Mapping[Node, Node]) -> "View":
         """The same arrangement of channels, over other nodes."""
         return View(tuple((nodes[node], channel) for node, channel in self.places))
 
@@ -67,7 +68,7 @@ class View:
         """A per-channel operator on each node underneath. `arrays` have a value for each channel, or one for all."""
         nodes = {}
         for node in self.parts:
-            own = {name: self.scatter(node, values) for name, values in arrays.items()}
+            own: dict[str, Any] = {name: self.scatter(node, values) for name, values in arrays.items()}
             nodes[node] = operator(inputs=[node], shape=(*size, node.channels), layer=layer, **fields, **own)
         return self.moved(nodes)
 

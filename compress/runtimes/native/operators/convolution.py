@@ -228,7 +228,7 @@ class Conv(Node):
                 update.atomic().vectorize(in_run)
             if loop.loaded is not None:
                 loop.loaded.compute_at(sums, load).store_in(hl.MemoryType.Register).vectorize(c).unroll(x).unroll(y)
-            elif loop.loads <= 4:  # the image's colours: too short a loop to repay its branch
+            elif loop.loads <= 4 and (self.needs_rows or not target.multiplies_by_lane):  # too short to repay a branch
                 update.unroll(load)
             elif target.multiplies_by_lane:
                 continue

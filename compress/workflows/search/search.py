@@ -16,12 +16,12 @@ from compress.measure.corpus import Corpus
 from compress.measure.latency import Bench, time_models
 from compress.methods.plan import Plan, Step, apply_plan
 from compress.report import plots
-from compress.report.reading import Reading
+from compress.report.analysis import Analysis
 from compress.report.style import Picture
 from compress.report.table import ratio
-from compress.search import solver
-from compress.search.costs import Candidates, Costs
 from compress.store.results import Result
+from compress.workflows.search import solver
+from compress.workflows.search.costs import Candidates, Costs
 
 ROUNDS = 5
 MARGIN = 0.01  # aimed for beyond the goal
@@ -42,18 +42,18 @@ class Goal(Record):
 
     def judge(self, result: Result) -> tuple[bool, str]:
         """Whether the trained plan meets the goal when it is measured afresh, and a sentence that says so."""
-        reading, (before, after) = Reading(result), result.models
+        analysis, (before, after) = Analysis(result), result.models
         asked = next(timing for timing in result.timings if timing.model == after.name)
-        timed = reading.timed.get((after.name, asked.runtime, asked.precision))
+        timed = analysis.timed.get((after.name, asked.runtime, asked.precision))
         if self.max_macs:
             limit = self.max_macs * before.macs if self.max_macs <= 1 else self.max_macs
             met, found = after.macs <= limit, f"{after.macs:,} MACs, of at most {limit:,.0f}"
-        elif timed is None or reading.is_broken(timed):
+        elif timed is None or analysis.is_broken(timed):
             met, found = False, f"{asked.runtime} in {asked.precision} does not run it with its accuracy"
         elif self.max_ms:
             met, found = timed.ms <= self.max_ms, f"{timed.ms:.3g} ms, of at most {self.max_ms:g}"
         else:
-            gain = reading.method_gain(timed)
+            gain = analysis.method_gain(timed)
             met = gain is not None and gain.value >= (self.speedup or 1)
             found = f"a speed-up of {ratio(gain).text}, of at least {self.speedup:g}×"
         return met, f"Measured afresh, the plan {'meets' if met else 'misses'} the goal: {found}."

@@ -6,10 +6,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from compress.engines import Artefact
-from compress.timing import machine, session
-from compress.timing.loop import BURST, interleave
-from compress.timing.session import noise_warning
+from compress import machine
+from compress.measure.timing import session
+from compress.measure.timing.loop import BURST, interleave
+from compress.measure.timing.session import noise_warning
+from compress.runtimes.artefact import Artefact
 from tests.helpers import samples
 
 

@@ -17,7 +17,6 @@ from compress.files import check_free, staged, validate
 from compress.measure.corpus import Corpus
 from compress.store import folder, versioned
 from compress.store.results import Percentage
-from compress.study.code import code_fingerprint
 from compress.tasks.recipes import Recipe
 from compress.training import cluster
 from compress.training.checkpoint import Checkpoint, read_progress
@@ -32,6 +31,7 @@ from compress.training.settings import (
     is_version_1,
     other_work,
 )
+from compress.workflows.code import code_fingerprint
 
 KIND, FILE = "compress-training", "training.json"
 RESAMPLING = ("stretch", "resize")  # the fields of `Preprocess` that no option sets
@@ -107,7 +107,7 @@ def can_teach(parent: nn.Module, options: dict[str, Any]) -> bool:
 
 
 @dataclass(frozen=True)
-class Stage:
+class TrainingRun:
     title: str
     parent: nn.Module  # left untouched
     prepare: Callable[[nn.Module], nn.Module]  # makes the model to train out of the parent
@@ -170,8 +170,8 @@ class Stage:
             torch.manual_seed(self.seed)
             model = self.prepare(self.parent)
             start = held_out.headline(held_out.predict(model)) if card_of(model).trained == "all" else None
-        heir = self.teacher is self.parent and start is not None
-        trainer = Trainer(model, train, self.recipe, seed=self.seed, teacher=self.teacher, heir=heir)
+        inherited = self.teacher is self.parent and start is not None
+        trainer = Trainer(model, train, self.recipe, seed=self.seed, teacher=self.teacher, inherited=inherited)
         history = trainer.fit(validation, checkpoint, self.title)
         training = Training(settings=checkpoint.settings, history=history, start=start, learning_rate=trainer.rate)
         return Trained(model, training, path)

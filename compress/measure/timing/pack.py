@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from compress.engines import Artefact
+from compress import machine
 from compress.errors import UserError
-from compress.timing import machine, session
+from compress.measure.timing import session
+from compress.runtimes.artefact import Artefact
 
 MANIFEST = "manifest.json"
 

@@ -14,13 +14,13 @@ from compress.report import document
 from compress.store import results, versioned
 from compress.store.folder import fingerprint
 from compress.store.results import BASELINE, ORIGINAL, Entry, Result
-from compress.study.samples import sample_detections
-from compress.study.spec import Study, Variant
-from compress.study.stage import FILE as TRAINING_FILE
-from compress.study.stage import Trained
-from compress.study.variants import Runner
 from compress.training import cluster
 from compress.training.settings import is_version_1
+from compress.workflows.samples import sample_detections
+from compress.workflows.spec import Study, Variant
+from compress.workflows.training_run import FILE as TRAINING_FILE
+from compress.workflows.training_run import Trained
+from compress.workflows.variants import Runner
 
 KIND, FILE = "compress-study", "study.json"
 REPORT = "report"

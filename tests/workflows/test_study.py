@@ -7,8 +7,8 @@ import pytest
 
 from compress import UserError
 from compress.data.pixels import Pixels
-from compress.study.spec import only_methods, read_study
 from compress.training.loop import Trainer
+from compress.workflows.spec import only_methods, read_study
 from tests.helpers import TINY, colours, picture, write
 
 STUDY = f"""model = '{TINY}'

@@ -12,7 +12,7 @@ from compress.card import example_for
 from compress.graph.layout import lay_out
 
 
-class Placed:
+class OnDevice:
     """Moves `model` to `device`, in place."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:

@@ -46,7 +46,7 @@ def fastest(candidates: Iterable[Timed]) -> Timed | None:
 
 
 @dataclass(frozen=True)
-class Reading:
+class Analysis:
     result: Result
     # By model, where one machine's separate measurements are read together. By default, all have the first model.
     baselines: Mapping[str, str] = field(default_factory=dict)

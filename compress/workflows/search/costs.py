@@ -14,7 +14,7 @@ import platformdirs
 import torch
 from torch import Tensor, nn
 
-from compress import runtimes
+from compress import machine, runtimes
 from compress.card import card_of, example_for, preprocess_of
 from compress.console import progress
 from compress.errors import UserError
@@ -22,16 +22,15 @@ from compress.files import write_text
 from compress.graph.trace import trace
 from compress.measure.corpus import Corpus
 from compress.measure.latency import Bench
+from compress.measure.timing.loop import interleave
 from compress.methods import Options, apply_method
 from compress.methods.editor import Editor
 from compress.methods.plan import Step, candidates
 from compress.methods.refit import refit
 from compress.runtimes.base import Job
-from compress.search.segment import Segment
 from compress.store.folder import fingerprint
-from compress.study.code import code_fingerprint
-from compress.timing import machine
-from compress.timing.loop import interleave
+from compress.workflows.code import code_fingerprint
+from compress.workflows.search.segment import Segment
 
 FITTED, JUDGED = 0.1, 0.04  # of the calibration images: to refit each candidate on, and then to judge it on
 Costs = dict[Step, float]
@@ -40,7 +39,7 @@ Costs = dict[Step, float]
 @cache
 def _source_digest() -> str:
     """Of this whole package, since kernels, blocks, exporters and the refit all have a say in a cost."""
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    files = sorted(Path(__file__).parents[2].rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

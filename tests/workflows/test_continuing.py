@@ -16,9 +16,9 @@ from compress.card import Preprocess, update_card
 from compress.files import claimed
 from compress.measure.corpus import Corpus
 from compress.report import document
-from compress.study.code import code_fingerprint
 from compress.training.loop import Trainer
 from compress.training.settings import NOT_IN_VERSION_1, check_same
+from compress.workflows.code import code_fingerprint
 from tests.helpers import ROOT, picture, write
 
 NET = """from torch import nn
@@ -87,7 +87,7 @@ def version_1(cli, monkeypatch):
 
     def make(finished):
         with monkeypatch.context() as patch:
-            patch.setattr("compress.study.single.keep_conventions", first_conventions)
+            patch.setattr("compress.workflows.single.keep_conventions", first_conventions)
             if finished:
                 cli(*TRAIN)
                 record = Path("out/training.json")
@@ -129,7 +129,7 @@ def test_version_1_work_continues_as_it_began_if_its_val_score_repeats(cli, vers
 
 
 def test_a_report_names_what_an_earlier_release_made(cli, monkeypatch):
-    monkeypatch.setattr("compress.study.variants.name_classes", first_conventions)
+    monkeypatch.setattr("compress.workflows.variants.name_classes", first_conventions)
     assert "earlier release" not in cli(*RUN)["schedule"]
     record = Path("out/ghost/training.json")
     record.write_text(json.dumps(as_version_1(json.loads(record.read_text()))))

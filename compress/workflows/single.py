@@ -13,13 +13,13 @@ from compress.measure.entries import describe
 from compress.measure.latency import Bench, result_of, time_models
 from compress.store import results
 from compress.store.results import BASELINE, Result
-from compress.study.network import Network, name_classes
-from compress.study.stage import Stage, Trained, can_teach, keep_conventions
 from compress.tasks.recipes import Recipe, recipe_for
 from compress.training import cluster
+from compress.workflows.network import Network, name_classes
+from compress.workflows.training_run import Trained, TrainingRun, can_teach, keep_conventions
 
 
-class Tuition(Record):
+class TrainingConfig(Record):
     """How one model is trained."""
 
     recipe: str = "default"
@@ -51,7 +51,7 @@ def teach(
     parent: nn.Module,
     prepare: Callable[[nn.Module], nn.Module],
     corpus: Corpus,
-    tuition: Tuition,
+    training_config: TrainingConfig,
     out: Path,
     options: dict[str, Any] | None = None,
 ) -> Trained:
@@ -59,12 +59,14 @@ def teach(
 
     The caller has claimed `out`.
     """
-    name_classes(parent, corpus.dataset, retrain=True, seed=tuition.seed)
+    name_classes(parent, corpus.dataset, retrain=True, seed=training_config.seed)
     keep_conventions(parent, corpus.dataset, out)
-    teacher = tuition.open_teacher(parent)
-    if teacher is None and tuition.distil and can_teach(parent, options or {}):
+    teacher = training_config.open_teacher(parent)
+    if teacher is None and training_config.distil and can_teach(parent, options or {}):
         teacher = parent
-    stage = Stage(out.name, parent, prepare, tuition.recipe_for(corpus), tuition.seed, teacher, options or {})
+    stage = TrainingRun(
+        out.name, parent, prepare, training_config.recipe_for(corpus), training_config.seed, teacher, options or {}
+    )
     with cluster.joined():
         return stage.run(corpus, out)
 

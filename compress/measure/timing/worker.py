@@ -1,4 +1,4 @@
-"""One fresh, pinned process of a measurement: `python -m compress.timing.worker JOB.json ANSWER.json`."""
+"""One fresh, pinned process of a measurement: `python -m compress.measure.timing.worker JOB.json ANSWER.json`."""
 
 import ctypes
 import gc
@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from compress.engines import Artefact
-from compress.timing.loop import interleave
+from compress.measure.timing.loop import interleave
+from compress.runtimes.artefact import Artefact
 
 
 def _pin(threads: int) -> None:

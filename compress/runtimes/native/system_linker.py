@@ -5,8 +5,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from compress.engines import Artefact, Engine
-from compress.engines.native import ENTRY, Bundle, Executable, Function
+from compress.runtimes.artefact import Artefact, Engine
+from compress.runtimes.native.executable import ENTRY, Bundle, Executable, Function
 
 
 def load(artefact: Artefact) -> Engine:

@@ -1,4 +1,4 @@
-"""Native code, linked in this process by LLVM, so that no C toolchain is needed."""
+"""Object code, linked in this process by LLVM, so that no C toolchain is needed."""
 
 import ctypes
 import itertools
@@ -7,9 +7,6 @@ from collections.abc import Sequence
 from functools import cache
 
 from llvmlite import binding as llvm
-
-from compress.engines import Artefact, Engine
-from compress.engines.native import ENTRY, Bundle, Executable, Function
 
 _numbers = itertools.count()
 _linking = threading.Lock()
@@ -39,13 +36,3 @@ def link_objects(
         builder.import_symbol(name, address)
     with _linking:
         return builder.link(_linker(runtime), f"model{next(_numbers)}")
-
-
-def link(bundle: Bundle, exports: Sequence[str] = ()) -> Executable:
-    library = link_objects(bundle.runtime, bundle.objects, (ENTRY, *exports))
-    return Executable(bundle, library, Function(library[ENTRY]))
-
-
-def load(artefact: Artefact) -> Engine:
-    bundle = Bundle.read(artefact.path)
-    return Engine(link(bundle), bundle.facts["precision"])

@@ -15,11 +15,19 @@ from compress.methods import Options, apply_method, reinitialised
 from compress.methods.plan import Plan, apply_plan
 from compress.store.folder import fingerprint, load
 from compress.store.results import BASELINE, ORIGINAL
-from compress.study.network import name_classes
-from compress.study.spec import DISTILLED, LABELS, Study, Variant, folder_name
-from compress.study.stage import Stage, Trained, Training, can_teach, keep_conventions, read_training, write_trained
 from compress.training import cluster
 from compress.training.settings import other_work
+from compress.workflows.network import name_classes
+from compress.workflows.spec import DISTILLED, LABELS, Study, Variant, folder_name
+from compress.workflows.training_run import (
+    Trained,
+    Training,
+    TrainingRun,
+    can_teach,
+    keep_conventions,
+    read_training,
+    write_trained,
+)
 
 
 def build(
@@ -73,7 +81,7 @@ class Runner:
     def _begun(self, name: str) -> Training | None:
         return read_training(self.folder / name)
 
-    def _run(self, stage: Stage, name: str) -> Trained | None:
+    def _run(self, stage: TrainingRun, name: str) -> Trained | None:
         if name in self.finished:
             return self.finished[name]
         if self.checking:
@@ -102,18 +110,18 @@ class Runner:
         name = ORIGINAL if study.shares_network(variant) else f"{folder_name(variant.title)}.{ORIGINAL}"
         common = study.recipe_for(Variant(name=BASELINE), self.corpus.dataset.task)
         trained = self._run(
-            Stage(name, model, copy_model, common.model_copy(update={"epochs": epochs}), study.seed), name
+            TrainingRun(name, model, copy_model, common.model_copy(update={"epochs": epochs}), study.seed), name
         )
         return trained.model if trained else None
 
     def _name(self, title: str, seed: int) -> str:
         return folder_name(title) + (f".seed{seed}" if seed > self.study.seed else "")
 
-    def _stage(self, variant: Variant, parent: nn.Module, seed: int) -> Stage:
+    def _stage(self, variant: Variant, parent: nn.Module, seed: int) -> TrainingRun:
         title = variant.title + (f", seed {seed}" if seed > self.study.seed else "")
         recipe, options = self.study.recipe_for(variant, self.corpus.dataset.task), stage_options(variant)
         teacher = parent if self.study.distil and variant.methods and can_teach(parent, options) else None
-        return Stage(title, parent, partial(build, variant, corpus=self.corpus), recipe, seed, teacher, options)
+        return TrainingRun(title, parent, partial(build, variant, corpus=self.corpus), recipe, seed, teacher, options)
 
     def _best_candidate(self) -> str:
         """On val. Of equals the first, so that without val the baseline is trained just as the variants are."""
@@ -139,7 +147,7 @@ class Runner:
             cluster.on_first(partial(write_trained, copied))
         return copied if begun or not self.checking else None
 
-    def _first_baseline(self, stage: Stage) -> Trained | None:
+    def _first_baseline(self, stage: TrainingRun) -> Trained | None:
         """The best on val of the original, of it trained on as the variants are, and of it trained on the labels.
 
         A teacher and the rate that goes with it help some models and hold others back, and more epochs can do harm.
@@ -160,7 +168,7 @@ class Runner:
             raise other_work(self.folder / BASELINE, f"{begun.copy_of}, which this study does not train")
         return self._copy((begun and begun.copy_of) or cluster.on_first(self._best_candidate), BASELINE)
 
-    def _baseline(self, stage: Stage) -> Trained | None:
+    def _baseline(self, stage: TrainingRun) -> Trained | None:
         """Later seeds repeat the training that won for the first."""
         name = self._name(BASELINE, stage.seed)
         if self.study.from_scratch or card_of(stage.parent).trained != "all":

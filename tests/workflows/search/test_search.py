@@ -11,12 +11,12 @@ from compress.card import example_for
 from compress.graph.trace import trace
 from compress.measure.latency import Bench
 from compress.methods.plan import Plan, Step, apply_plan
-from compress.search import costs
-from compress.search.costs import Candidates
-from compress.search.segment import Segment
-from compress.search.solver import least_damage
 from compress.store.results import Timing
 from compress.training.loop import Trainer
+from compress.workflows.search import costs
+from compress.workflows.search.costs import Candidates
+from compress.workflows.search.segment import Segment
+from compress.workflows.search.solver import least_damage
 from tests.helpers import TINY, colours, samples
 
 
@@ -81,8 +81,8 @@ def test_a_speed_up_is_reached_and_then_judged_afresh(cli, monkeypatch, slowdown
         return [Timing(**slot, samples_ms=samples(own)) for slot, own in zip(slots, ms, strict=True)]
 
     monkeypatch.setattr(Candidates, "ms_saved", promised)
-    monkeypatch.setattr("compress.search.search.time_models", timed)
-    monkeypatch.setattr("compress.study.single.time_models", timed)
+    monkeypatch.setattr("compress.workflows.search.search.time_models", timed)
+    monkeypatch.setattr("compress.workflows.single.time_models", timed)
     found = cli("search", TINY, "--data", colours(), "--speedup", 1.5, "--epochs", 1, "--runtime", "onnxruntime")
     assert tried[1] < 1.5 <= found["before"]["macs"] / found["macs"] < tried[0]
     assert found["goal_met"] is met and found["gains"]["fp32"]["method"]["value"] == pytest.approx(tried[-1] / slowdown)

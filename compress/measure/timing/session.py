@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from compress.engines import Artefact
 from compress.errors import UserError
+from compress.runtimes.artefact import Artefact
 
 PROCESSES = range(6, 31)  # the fewest and the most
 STANDARD_ERROR = 0.003  # of each latency beside the others: a speed-up's 99% interval is then about ±2%
@@ -63,9 +63,9 @@ def check_threads(threads: int) -> None:
 
 def _worker(folder: Path, job: dict[str, Any], environment: Mapping[str, str]) -> list[dict[str, Any]]:
     (folder / "job.json").write_text(json.dumps(job))
-    paths = os.pathsep.join(filter(None, (str(Path(__file__).absolute().parents[2]), os.environ.get("PYTHONPATH"))))
+    paths = os.pathsep.join(filter(None, (str(Path(__file__).absolute().parents[3]), os.environ.get("PYTHONPATH"))))
     done = subprocess.run(
-        [sys.executable, "-m", "compress.timing.worker", "job.json", "answer.json"],
+        [sys.executable, "-m", "compress.measure.timing.worker", "job.json", "answer.json"],
         cwd=folder,
         env={**os.environ, **environment, "PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1"},
         capture_output=True,

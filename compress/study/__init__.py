@@ -1,1 +1,0 @@
-"""Runs and searches, built from all the other packages."""

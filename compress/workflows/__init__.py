@@ -1,0 +1,1 @@
+"""What each command does, as functions: training, swapping, studies, searches and predictions."""
