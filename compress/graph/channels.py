@@ -203,7 +203,7 @@ class _Constraints:
 
     def filters(self, op: Op, source: Labels) -> None:
         module: Any = op.module
-        standard = isinstance(module, FILTERS[op.kind]) and op.attrs["weight"].shape == module.weight.shape
+        standard = issubclass(type(module), FILTERS[op.kind]) and op.attrs["weight"].shape == module.weight.shape
         if not standard and not op.depthwise:
             return self.block(op)
         axis = len(op.shape) - 1 if op.kind == "linear" else 1

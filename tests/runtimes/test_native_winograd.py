@@ -14,8 +14,8 @@ from torch import nn
 
 pytest.importorskip("halide")
 
-from benchmarks.common import lively
 from compress.engines.native_llvm import link
+
 from compress.machine_code import runtime_object
 from compress.runtimes.base import Job
 from compress.runtimes.native import driver, winograd_pass
@@ -23,6 +23,7 @@ from compress.runtimes.native.build import bundle, runs_here
 from compress.runtimes.native.operators import winograd, winograd_plan
 from compress.runtimes.native.program import compile_program
 from tests.helpers import error
+from tests.weights import lively
 
 TOLERANCE = 1e-5  # of the largest output
 
