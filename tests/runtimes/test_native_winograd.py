@@ -14,12 +14,11 @@ from torch import nn
 
 pytest.importorskip("halide")
 
-from compress.engines.native_llvm import link
-
 from compress.machine_code import runtime_object
 from compress.runtimes.base import Job
 from compress.runtimes.native import driver, winograd_pass
 from compress.runtimes.native.build import bundle, runs_here
+from compress.runtimes.native.llvm_linker import link
 from compress.runtimes.native.operators import winograd, winograd_plan
 from compress.runtimes.native.program import compile_program
 from tests.helpers import error
