@@ -27,14 +27,15 @@ class Ghost(Block):
         outputs: int,
         stride: Sequence[int] = (1, 1),
         act: str | None = None,
-        eps: float | None = 1e-5,
+        batch_norm: bool = True,
+        eps: float = 1e-5,
         kernel: int = 1,
         index: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
         half = (outputs + 1) // 2
-        self.main = ConvUnit(inputs, half, stride=stride, act=act, eps=eps)
-        self.cheap = ConvUnit(half, half, kernel, groups=half, act=act, eps=eps)
+        self.main = ConvUnit(inputs, half, stride=stride, act=act, batch_norm=batch_norm, eps=eps)
+        self.cheap = ConvUnit(half, half, kernel, groups=half, act=act, batch_norm=batch_norm, eps=eps)
         order = list(index or range(outputs))
         if sorted(order) != list(range(outputs)):
             raise ValueError(f"a block's index must hold each of its {outputs} channels once")

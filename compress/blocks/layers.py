@@ -30,7 +30,8 @@ class Block(nn.Module):
         outputs: PositiveInt
         stride: tuple[PositiveInt, PositiveInt] = (1, 1)
         act: str | None = None
-        eps: float | None = Field(default=1e-5, gt=0)  # of the BatchNorm; None if the unit has none
+        batch_norm: bool = True
+        eps: float = Field(default=1e-5, gt=0)
 
         @field_validator("act")
         @classmethod
@@ -53,12 +54,13 @@ class ConvUnit(nn.Module):
         stride: int | Sequence[int] = 1,
         groups: int = 1,
         act: str | None = None,
-        eps: float | None = 1e-5,
+        batch_norm: bool = True,
+        eps: float = 1e-5,
     ) -> None:
         super().__init__()
         steps = (stride, stride) if isinstance(stride, int) else (stride[0], stride[1])
-        self.conv = nn.Conv2d(inputs, outputs, kernel, steps, kernel // 2, groups=groups, bias=eps is None)
-        self.norm = nn.Identity() if eps is None else nn.BatchNorm2d(outputs, eps)
+        self.conv = nn.Conv2d(inputs, outputs, kernel, steps, kernel // 2, groups=groups, bias=not batch_norm)
+        self.norm = nn.BatchNorm2d(outputs, eps) if batch_norm else nn.Identity()
         self.act = ACTIVATIONS[act]() if act else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:

@@ -26,12 +26,13 @@ class Micro(Block):
         groups: int = 2,
         stride: Sequence[int] = (1, 1),
         act: str | None = None,
-        eps: float | None = 1e-5,
+        batch_norm: bool = True,
+        eps: float = 1e-5,
     ) -> None:
         super().__init__()
         self.groups = groups
-        self.squeeze = ConvUnit(inputs, hidden, stride=stride, groups=groups, eps=eps)
-        self.expand = ConvUnit(hidden, outputs, groups=groups, act=act, eps=eps)
+        self.squeeze = ConvUnit(inputs, hidden, stride=stride, groups=groups, batch_norm=batch_norm, eps=eps)
+        self.expand = ConvUnit(hidden, outputs, groups=groups, act=act, batch_norm=batch_norm, eps=eps)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.expand(shuffle(self.squeeze(x), self.groups))

@@ -27,6 +27,7 @@ METHODS = {
     "l1": l1.L1,
     "width": width.WIDTH,
 }
+PAPER_METHODS = ("ghost", "ghost-pe", "ghost-pc", "micro", "l1", "width")  # what a study compares by default
 
 if TYPE_CHECKING:
 

@@ -113,7 +113,7 @@ class Editor:
             "outputs": unit.widths[1],
             "stride": list(unit.conv.attrs.get("stride", (1, 1))),
             "act": unit.act and unit.act.attrs["function"],
-            "eps": unit.norm and self.model.get_submodule(unit.norm.layer).eps,
+            **({"eps": self.model.get_submodule(unit.norm.layer).eps} if unit.norm else {"batch_norm": False}),
             **arguments,
         }
         self.apply(edits.Replace(layer=unit.name, absorbed=unit.absorbed, block=block, arguments=arguments))

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import field_validator, model_validator
 from torch import nn
 
 from compress.blocks import BLOCKS
@@ -18,6 +18,14 @@ class Replace(Edit):
     absorbed: tuple[str, ...]
     block: str
     arguments: dict[str, Any]
+
+    @field_validator("arguments")
+    @classmethod
+    def _from_version_1(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Its folders say "no BatchNorm" with an `eps` of null."""
+        if "eps" in arguments and arguments["eps"] is None:
+            return {name: value for name, value in arguments.items() if name != "eps"} | {"batch_norm": False}
+        return arguments
 
     @model_validator(mode="after")
     def _check(self) -> Self:
