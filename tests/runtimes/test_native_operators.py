@@ -126,6 +126,10 @@ def test_calibration_sees_a_tensor_before_it_is_overwritten():
     check(After(Overwrites(8, 24, 1)), (3, 9, 9), "int8", 0.03)
 
 
+def test_strips_that_skip_rows_on_two_threads():
+    check(nn.Sequential(nn.Upsample(scale_factor=2, mode="bilinear"), nn.Conv2d(3, 144, 1, 2)), (3, 34, 20), threads=2)
+
+
 def random_window(draw, channels, size):
     """Each axis has its own kernel, up to the size of the map, and its own stride and padding."""
     kernel = [draw.choice([1, 2, 3, 3, 5, 7, draw.randint(1, side), side]) for side in size]

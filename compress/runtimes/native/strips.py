@@ -14,13 +14,13 @@ STACK_BYTES = 128 << 10
 BLOCK_BYTES = 192 << 10  # of inputs, which stay in the second-level cache while every panel of weights passes over them
 
 
-def _rows_held(layout: Layout, stage: Stage) -> int:
-    """The rows of `stage` that one strip of the output needs."""
+def _rows_of(layout: Layout, stage: Stage) -> tuple[int, int]:
+    """The rows of `stage` that one strip of the output needs, and how far on the next strip starts."""
     if stage is layout.kernel.stages[-1]:
-        return layout.strip_rows
+        return layout.strip_rows, layout.strip_rows
     (reader,) = stage.readers
-    rows, window = _rows_held(layout, reader), reader.window_on(stage)
-    return window.span(rows, 0) if window else rows
+    (needed, advance), window = _rows_of(layout, reader), reader.window_on(stage)
+    return (window.span(needed, 0), advance * window.stride[0]) if window else (needed, advance)
 
 
 def _strips_of_pixels(pipeline: Pipeline, last: Stage, threads: int) -> None:
@@ -58,8 +58,8 @@ def _buffer(pipeline: Pipeline, stage: Stage) -> None:
     if layout.flat:
         return
     func.bound(x, 0, node.shape[1])
-    held = _rows_held(layout, stage)
-    if held > layout.strip_rows:  # windows overlap: keep the rows that the next strip needs again
+    held, advance = _rows_of(layout, stage)
+    if held > advance:  # windows overlap: keep the rows that the next strip needs again
         held = 1 << (held - 1).bit_length()
         func.store_at(pipeline.output, task).fold_storage(y, held)
     else:

@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 
 import halide as hl
 import numpy as np
@@ -13,15 +14,26 @@ from compress.runtimes.native.pipeline import Layout, Pipeline, c, halide_type, 
 
 f32 = hl.f32
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+# The minimax polynomial for 2ˣ from -½ to ½, highest power first. Its relative error is under 10⁻⁷.
+EXP2_COEFFICIENTS = (0.00132694764, 0.00967192591, 0.055507631, 0.240222312, 0.693146905, 1.0)
 LARGEST = float(np.finfo(np.float32).max)  # stands for infinity, which Halide assumes away
 
 
+def _exp2(v: hl.Expr) -> hl.Expr:
+    """A polynomial for the fraction, with the whole part added straight to the exponent's bits."""
+    v = hl.clamp(v, -120, 127)
+    whole = hl.round(v)
+    fraction = v - whole
+    power = reduce(lambda higher, coefficient: higher * fraction + coefficient, map(f32, EXP2_COEFFICIENTS))
+    return hl.reinterpret(hl.Float(32), hl.reinterpret(hl.Int(32), power) + (hl.i32(whole) << 23))
+
+
 def _exp(v: hl.Expr) -> hl.Expr:
-    return hl.fast_exp(hl.clamp(v, -80, 88))
+    return _exp2(v * f32(math.log2(math.e)))
 
 
-def _sigmoid(v: hl.Expr) -> hl.Expr:
-    return 1 / (1 + hl.fast_exp(-hl.clamp(v, -80, 80)))
+def _sigmoid(v: hl.Expr, times: hl.Expr | int = 1) -> hl.Expr:
+    return times / (1 + _exp2(v * f32(-math.log2(math.e))))
 
 
 def _tanh(v: hl.Expr) -> hl.Expr:
@@ -63,7 +75,7 @@ UNARY: dict[str, Callable[..., hl.Expr]] = {
     "clamp": lambda v, low, high: hl.min(hl.max(v, f32(max(low, -LARGEST))), f32(min(high, LARGEST))),
     "leaky_relu": lambda v, slope: hl.select(v > 0, v, v * f32(slope)),
     "sigmoid": _sigmoid,
-    "silu": lambda v: v * _sigmoid(v),
+    "silu": lambda v: _sigmoid(v, times=v),
     "tanh": _tanh,
     "gelu": lambda v: v * (1 + hl.erf(v * f32(0.5**0.5))) / 2,
     "gelu_tanh": lambda v: v * _sigmoid(f32(2 * (2 / math.pi) ** 0.5) * (v + f32(0.044715) * v * v * v)),
