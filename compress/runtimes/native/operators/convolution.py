@@ -15,7 +15,7 @@ from math import ceil, gcd
 import halide as hl
 import numpy as np
 
-from compress.runtimes.native.node import Constants, Node, Role, Size, Window
+from compress.runtimes.native.node import FLOAT, Constants, Node, Role, Size, Window
 from compress.runtimes.native.operators.indices import Indices
 from compress.runtimes.native.pipeline import SHIFT, Layout, Pipeline, c, ci, unroll_vectors, x, xi, y, yi
 from compress.runtimes.native.targets import LATENCY, PORTS, Target
@@ -123,6 +123,18 @@ class Conv(Node):
     def run(self) -> int:
         return self.quantisation.run if self.quantisation else 1
 
+    @property
+    def _rescales(self) -> bool:
+        """Whether it turns integer sums into floats."""
+        return self.quantisation is not None and self.dtype == FLOAT
+
+    def keep_integers(self) -> np.ndarray:
+        """Give out the integer sums themselves from now on. Returns what one unit of them is worth."""
+        assert self.quantisation
+        self.dtype, rescale = np.dtype("int32"), self.quantisation.rescale
+        self.bias = np.rint(self.bias / rescale).clip(-(2**30), 2**30).astype(self.dtype)
+        return rescale
+
     def absorb_affine(self, scale: np.ndarray, shift: np.ndarray) -> bool:
         self.bias = self.bias * scale + shift
         if self.quantisation:
@@ -149,7 +161,8 @@ class Conv(Node):
 
     def constants(self, layout: Layout) -> Constants:
         packed, panel_width = {"bias": layout.per_channel(self.bias)}, self.tile(layout).vectors * layout.target.lanes
-        if self.quantisation:
+        if self._rescales:
+            assert self.quantisation
             packed["rescale"] = layout.per_channel(self.quantisation.rescale)
         for number, (part, starts) in enumerate(zip(self.parts, self._run_starts(), strict=True)):
             panels = layout.per_channel(part.weight).reshape(
@@ -205,10 +218,10 @@ class Conv(Node):
     def define(self, pipeline: Pipeline, *values: hl.Expr) -> hl.Expr:
         panel_width, bias = self.tile(pipeline.layout).vectors * pipeline.target.lanes, pipeline.constants[self, "bias"]
         sums = hl.Func("sums")
-        sums[c, x, y, panel] = hl.i32(0) if self.quantisation else bias[panel * panel_width + c]
+        sums[c, x, y, panel] = hl.i32(0) if self._rescales else bias[panel * panel_width + c]
         pipeline.inner[self] = sums, list(self._loops(pipeline, sums))
         total = sums[c % panel_width, x, y, c // panel_width]
-        return hl.f32(total) * pipeline.constants[self, "rescale"][c] + bias[c] if self.quantisation else total
+        return hl.f32(total) * pipeline.constants[self, "rescale"][c] + bias[c] if self._rescales else total
 
     def schedule(self, pipeline: Pipeline, func: hl.Func) -> None:
         target, tile, (sums, loops) = pipeline.target, self.tile(pipeline.layout), pipeline.inner[self]
@@ -228,11 +241,11 @@ class Conv(Node):
                 update.atomic().vectorize(in_run)
             if loop.loaded is not None:
                 loop.loaded.compute_at(sums, load).store_in(hl.MemoryType.Register).vectorize(c).unroll(x).unroll(y)
-            elif loop.loads <= 4 and (self.needs_rows or not target.multiplies_by_lane):  # too short to repay a branch
+            elif loop.loads <= 4 and self.needs_rows:  # too short to repay a branch
                 update.unroll(load)
             elif target.multiplies_by_lane:
                 continue
             elif tile.vectors == 1 and 1 < self.window.kernel[1] <= MOST_UNROLLED_TAPS:
                 update.reorder(column, x, y, in_load, load).unroll(column)  # neighbours share the loads that pace it
-            elif loop.loads % 2 == 0 and target.registers > 16:  # with fewer, the longer body spills
+            elif loop.loads % 2 == 0 and loop.loads > 8 and target.registers > 16:  # with fewer, the longer body spills
                 update.unroll(load, 2)

@@ -171,6 +171,28 @@ class Constant(Node):
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
+class HighHalf(Node):
+    """From integer sums to 16 bits: each is limited to `highest`, and shifted up until that nearly fills 32."""
+
+    highest: np.ndarray
+    shift: np.ndarray
+    rectifies: bool  # whether the lower limit is 0, rather than −`highest`
+
+    role = Role.ELEMENTWISE
+
+    def settings(self, layout: Layout) -> object:
+        return self.rectifies
+
+    def constants(self, layout: Layout) -> Constants:
+        return {"highest": layout.per_channel(self.highest), "shift": layout.per_channel(self.shift)}
+
+    def define(self, pipeline: Pipeline, *values: hl.Expr) -> hl.Expr:
+        highest, shift = (pipeline.constants[self, name][c] for name in ("highest", "shift"))
+        limited = hl.min(hl.max(values[0], 0 if self.rectifies else -highest), highest)
+        return hl.i16(hl.u32(limited) << shift >> 16)
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
 class Quantise(Node):
     """To integers. Its input is in levels already, plus a half, so that the cast's truncation rounds."""
 
