@@ -8,12 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import compress
 from compress import runtimes
+from compress.blocks.layers import ConvUnit
 from compress.machine import instruction_sets
 from compress.outputs import leaves
 from compress.runtimes.base import Job
 from tests.dense_networks import UNet, Yolo
-from tests.helpers import error, needs_native
+from tests.helpers import TINY, error, needs_native
 from tests.weights import lively
 
 pytestmark = needs_native
@@ -128,6 +130,29 @@ def test_calibration_sees_a_tensor_before_it_is_overwritten():
 
 def test_strips_that_skip_rows_on_two_threads():
     check(nn.Sequential(nn.Upsample(scale_factor=2, mode="bilinear"), nn.Conv2d(3, 144, 1, 2)), (3, 34, 20), threads=2)
+
+
+@pytest.mark.skipif("AVX2" not in instruction_sets(), reason="needs an x86 CPU")
+@pytest.mark.parametrize("target", ["host", "x86-64-avx2"])
+@pytest.mark.parametrize("act", ["relu6", "relu", None])
+@pytest.mark.parametrize("ghost", [False, True])
+def test_depthwise_layers_in_sixteen_bits(target, act, ghost):
+    from compress.runtimes.native.program import compile_program
+
+    x, depthwise = torch.randn(1, 3, 23, 25), ConvUnit(80, 80, 3, groups=80, act="relu6")
+    model = nn.Sequential(ConvUnit(3, 16, 3), ConvUnit(16, 80, act=act), depthwise, ConvUnit(80, 16))
+    model = lively(compress.swap(model, "ghost-pe", x, layers="1.conv") if ghost else model, x)
+    steps = compile_program(Job(model, x, Path("job"), 1, x, target), "int8").steps
+    assert {kind for step in steps for kind in step.operators.split("+") if "depthwise" in kind} == {"depthwise16"}
+    check(model, x.shape[1:], "int8", 0.05, target=target)
+
+
+def test_the_first_layer_takes_images_brighter_than_any_that_calibrated_it():
+    model = compress.create(TINY, size=16)
+    dim, bright = 0.2 * torch.rand(8, 3, 16, 16), 2 + 0.2 * torch.rand(1, 3, 16, 16)
+    del model[1:]
+    run = runtimes.draft(Job(model, dim[:1], Path("job"), calibration=dim), "native", "int8").load().run
+    assert error(run(bright.numpy())[0], model(bright)) < 0.02
 
 
 def random_window(draw, channels, size):

@@ -71,7 +71,7 @@ def _conv(tensors: Tensors, op: Op) -> None:
     else:
         arrays = {"weight": weight[:, 0], "bias": bias}
         if seen := tensors.statistics.get(op):
-            arrays["reach"] = np.maximum(-seen.low, seen.high).repeat(repeats)
+            arrays["reach"] = np.maximum(-seen.low, seen.high).clip(1e-6).repeat(repeats)
         tensors.put(op, view.each(Depthwise, _size(op), op.layer, {"window": window}, **arrays))
 
 

@@ -40,7 +40,7 @@ class Depthwise(_Sliding):
 
     weight: np.ndarray  # channels × kernel rows × kernel columns
     bias: np.ndarray
-    reach: np.ndarray | None = None  # the largest magnitude of each input channel in calibration, for int8
+    reach: np.ndarray | None = None  # for int8: each input channel's largest magnitude, or 0 if it is not used
 
     @property
     def macs(self) -> int:
