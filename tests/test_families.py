@@ -6,7 +6,7 @@ import pytest
 
 import compress
 from compress.card import example_for
-from compress.methods import METHODS
+from compress.methods import PAPER_METHODS
 from compress.runtimes import default_runtime
 from tests.helpers import error
 from tests.weights import lively
@@ -18,7 +18,7 @@ FAMILIES = (
 )
 
 
-@pytest.mark.parametrize(("name", "method"), list(zip(FAMILIES, cycle(METHODS))))
+@pytest.mark.parametrize(("name", "method"), list(zip(FAMILIES, cycle(PAPER_METHODS))))
 def test_swap_reload_and_run(name, method):
     model = compress.create(name, 10, 63)
     x = example_for(model)

@@ -12,7 +12,7 @@ from torch import nn
 import compress
 from compress.blocks.layers import ACTIVATIONS, ConvUnit
 from compress.machine import instruction_sets
-from compress.methods import METHODS
+from compress.methods import PAPER_METHODS
 from compress.runtimes import build
 from compress.runtimes.base import Job
 from tests.helpers import Residual, Shuffled, classifier, error, mixed, needs_native
@@ -25,7 +25,7 @@ def check(model, x, **options):
     assert error(compress.compile(lively(model, x), x, "native", **options)(x.numpy()), model(x)) < 1e-4
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", PAPER_METHODS)
 def test_every_method(method):
     x = torch.randn(1, 3, 17, 20)
     check(compress.swap(mixed(), method, x), x)

@@ -118,7 +118,8 @@ def _narrow(layer: Depthwise, reach: np.ndarray, output: Quantise, users: Users)
             substitute(fixed_point, output, users)
             _serve_in_floats(others, floats, source, users)
     elif floats.role is Role.ELEMENTWISE and not others and layer.window.stride == (1, 1):
-        if fixed_point := _in_fixed_point(layer, _rounded(floats, reach), output.dtype):
+        fixed_point = _in_fixed_point(layer, _rounded(floats, reach), output.dtype)
+        if fixed_point:
             substitute(fixed_point, output, users)
 
 
