@@ -22,7 +22,7 @@ from compress.data import open_dataset
 from compress.data.dataset import Sample
 from compress.measure.corpus import Corpus
 from compress.report.table import Cell, Table, number
-from compress.tasks.recipes import recipe_for
+from compress.tasks import recipe_for
 from compress.training import cluster
 from compress.training.loop import Trainer
 from compress.training.process import tune_for_training

@@ -11,6 +11,7 @@ from compress.errors import UserError
 _HOMES = {
     "create": "models",
     "swap": "methods",
+    "distil": "workflows.distil",
     "count": "graph.counts",
     "save": "store.folder",
     "load": "store.folder",

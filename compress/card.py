@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
 Size = tuple[int, int]  # height, width
-TaskName = Literal["classify", "detect"]
+TaskName = Annotated[str, Field(pattern=r"^[a-z]{1,32}$")]  # a key of tasks.TASKS
+IMITATE = "imitate"  # the task of a model whose outputs mean nothing to the product
 Trained = Literal["none", "backbone", "all"]  # "backbone": all but the output layer
 Migration = Callable[[dict[str, Any]], dict[str, Any]]  # a file's parsed content, from one format version to the next
 DEFAULT_SIZE = (224, 224)
@@ -123,6 +124,8 @@ class Card(Record):
     class_names: tuple[str, ...] | None = None
     preprocess: Preprocess | None = None
     trained: Trained = "none"
+    precision: Literal["fp32", "int8"] = "fp32"  # that a search chose for it, with the runtime
+    runtime: Annotated[str, Field(pattern=r"^[\w-]{1,32}$")] | None = None
     methods: tuple[Annotated[str, Field(pattern=r"^[\w-]{1,64}$")], ...] = ()
     edits: tuple[Annotated[SerializeAsAny[Edit], BeforeValidator(Edit.of_its_kind)], ...] = ()
 

@@ -80,7 +80,7 @@ def swap(
     from compress.store import versioned
     from compress.store.folder import save
     from compress.training import cluster
-    from compress.workflows.network import name_classes
+    from compress.workflows.network import prepare_to_train
     from compress.workflows.single import before_and_after, teach
     from compress.workflows.spec import Variant, folder_name
     from compress.workflows.variants import build, follow, stage_options
@@ -94,7 +94,7 @@ def swap(
     corpus = o.open_corpus(data)
     before = network.open(model, corpus, training.seed)
     if corpus:
-        name_classes(before, corpus.dataset, retrain=True, seed=training.seed or 0)
+        prepare_to_train(before, corpus, training.seed or 0)
     skipped: dict[str, str] = {}
     change: partial[nn.Module]
     if variant:

@@ -42,6 +42,10 @@ LAYOUTS = (
 )
 
 
+class NoLabels(UserError):
+    """The path is not a labelled dataset, though it may hold images."""
+
+
 def _read(path: Path, need_labels: bool) -> Dataset:
     if not path.exists():
         raise UserError(
@@ -55,7 +59,7 @@ def _read(path: Path, need_labels: bool) -> Dataset:
             return dataset
     if not need_labels:
         raise UserError(f"Found no images in {path}. Check the path.")
-    raise UserError(
+    raise NoLabels(
         f"Found no labelled images in {path}. Use class folders, an .npz, Mini-ImageNet's CSVs, "
         "or a folder in the COCO, VOC, YOLO or LabelMe layout."
     )
@@ -74,7 +78,7 @@ def open_dataset(data: str | Path, *, need_labels: bool = True) -> Dataset:
     if dataset.task == "detect" and not any(sample.boxes for part in dataset.splits.values() for sample in part):
         raise UserError(f"{data} yields no boxes. Check that its annotations match its images.\n{dataset.summary()}")
     if dataset.task == "classify" and len(dataset.classes) < 2:
-        raise UserError(
+        raise NoLabels(
             f"{data} has fewer than two classes: {dataset.classes}. Check the path, and any annotation files."
         )
     return dataset

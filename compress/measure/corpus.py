@@ -10,14 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from compress.card import Preprocess, card_of, preprocess_of
+from compress.card import IMITATE, Preprocess, TaskName, card_of, example_for, preprocess_of
 from compress.console import say
-from compress.data import open_dataset
+from compress.data import NoLabels, open_dataset
 from compress.data.dataset import Sample
 from compress.data.pixels import Pixels
 from compress.graph.layout import layout_for
+from compress.models.probe import run_once
 from compress.tasks import task_for
+from compress.tasks.agreement import shapes_of
 from compress.tasks.base import Scores, Task
+from compress.tasks.imitate import SCALE_IMAGES, Imitate
 
 CALIBRATION_PIXELS = 1 << 23
 FEWEST_CALIBRATION, MOST_CALIBRATION = 16, 1024  # images
@@ -37,26 +40,64 @@ def _boxes_as_text(sample: Sample) -> str:
 
 
 class Corpus:
-    def __init__(self, data: str | Path) -> None:
-        self.dataset = open_dataset(data)
+    """Where labels are missing or of no use, a model is scored by its agreement with `original`."""
+
+    def __init__(self, data: str | Path, *, use_labels: bool = True) -> None:
+        try:
+            self.dataset = open_dataset(data, need_labels=use_labels)
+        except NoLabels:
+            self.dataset, use_labels = open_dataset(data, need_labels=False), False
+        if not use_labels:
+            self.dataset.classes = []
+        self.original: nn.Module | None = None
         self._tasks: dict[tuple[str, str, Preprocess | None, object], Task] = {}
         self._calibration: dict[Preprocess, Pixels] = {}
         say(self.dataset.summary())
+
+    def imitates(self, model: nn.Module) -> bool:
+        return IMITATE in (self.task_name, card_of(model).task)
+
+    def imitate(self, model: nn.Module) -> nn.Module:
+        """The original, which is the first model to be given here."""
+        if self.original is None:
+            self.original = model
+            ignored = "The model is neither a classifier nor TCPD, so the labels are ignored. "
+            say(f"{ignored if self.dataset.classes else ''}Scores are agreement with the original, which scores 100.")
+        return self.original
+
+    @property
+    def task_name(self) -> TaskName:
+        """What models are trained and scored by."""
+        return self.dataset.task if self.original is None and self.dataset.classes else IMITATE
+
+    def can_score(self, model: nn.Module) -> bool:
+        if card_of(model).trained != "all":
+            return False
+        if not self.imitates(model):
+            return True
+        own, wanted = (shapes_of(run_once(each, example_for(each))) for each in (model, self.imitate(model)))
+        return own == wanted
+
+    def _decode(self, model: nn.Module, samples: list[Sample]) -> Task:
+        if not self.imitates(model):
+            return task_for(model, self.dataset, samples)
+        original = self.imitate(model)
+        typical = self.calibration(original, SCALE_IMAGES)
+        return Imitate(samples, preprocess_of(model), self.dataset.mirror, original, typical)
 
     def task(self, model: nn.Module, split: str | None = None) -> Task:
         """By default the held-out split."""
         split, card = split or self.dataset.held_out, card_of(model)
         key = split, card.task, card.preprocess, card.class_names
         if key not in self._tasks:
-            self._tasks[key] = task_for(model, self.dataset, self.dataset.split(split))
+            self._tasks[key] = self._decode(model, self.dataset.split(split))
         return self._tasks[key]
 
     def validation(self, model: nn.Module) -> Task | None:
         """A handful of images may leave the split without any, or without a box."""
-        usable = any(
-            sample.label or not all(box.ignore for box in sample.boxes) for sample in self.dataset.splits["val"]
-        )
-        return self.task(model, "val") if usable else None
+        samples = self.dataset.splits["val"]
+        labelled = any(sample.label or not all(box.ignore for box in sample.boxes) for sample in samples)
+        return self.task(model, "val") if labelled or (samples and self.imitates(model)) else None
 
     def score(self, model: nn.Module, split: str | None = None) -> Scores:
         task = self.task(model, split)

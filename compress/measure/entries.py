@@ -69,7 +69,7 @@ def describe(
     entries, protocol = [], None
     for place, (name, model) in enumerate(models.items(), start=1):
         runs = []
-        if corpus and card_of(model).trained == "all":
+        if corpus and corpus.can_score(model):
             runs = [run_for(model, corpus, **known if place == len(models) else {})]
             protocol = protocol_for(model, corpus, schedule)
         entries.append(entry_for(name, model, runs=runs))

@@ -2,7 +2,7 @@
 
 import datetime
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -24,7 +24,7 @@ from compress.measure.timing.loop import interleave
 from compress.runtimes.artefact import Artefact
 from compress.runtimes.base import Job, Unsupported
 from compress.store.results import Entry, Machine, Protocol, Result, Timing
-from compress.tasks.centres import decode
+from compress.tasks import task_of
 
 
 class Bench(Record):
@@ -72,7 +72,9 @@ def file_bytes(artefact: Artefact) -> int:
     return sum(path.stat().st_size for path in runtimes.files_of(artefact))
 
 
-def _decode_ms(job: Job) -> float:
+def _decode_ms(job: Job) -> float | None:
+    if (decode := task_of(job.model).decode) is None:
+        return None
     with torch.no_grad():
         maps = job.model(job.example[:1])
     before = torch.get_num_threads()
@@ -91,7 +93,7 @@ def _examine(
     if artefact.agreement:
         facts["agreement"] = artefact.agreement._asdict()
     runs_as_timed = runtime == "native" or not bench.avx2  # only the timing processes hold a library to AVX2
-    if corpus and card_of(job.model).trained == "all" and runs_as_timed:
+    if corpus and runs_as_timed and corpus.can_score(job.model):
         compiled = job.compiled(runtime, artefact)
         task, validation = corpus.task(job.model), corpus.validation(job.model)
         held_out = score_of(compiled, task)
@@ -112,9 +114,17 @@ def _why_skipped(runtime: str, error: Exception) -> str:
 
 
 def time_models(
-    models: Mapping[str, nn.Module], bench: Bench, corpus: Corpus | None = None, *, brief: bool = False
+    models: Mapping[str, nn.Module],
+    bench: Bench,
+    corpus: Corpus | None = None,
+    *,
+    brief: bool = False,
+    only: Collection[tuple[str, str, str]] | None = None,
 ) -> list[Timing]:
-    """`corpus` calibrates int8, and scores the artefacts of trained models. `brief` asks for latency alone."""
+    """`corpus` calibrates int8, and scores the artefacts of trained models. `brief` asks for latency alone.
+
+    `only` limits the work to these combinations of a model's name, a runtime and a precision.
+    """
     bench.check(corpus is not None)
     slots, built = [], []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -122,8 +132,10 @@ def time_models(
             if not brief:
                 say(f"Compiling {name}")
             job = bench.job(model, Path(folder, str(number)), corpus)
-            decoding = _decode_ms(job) if card_of(model).task == "detect" and not brief else None
+            decoding = None if brief else _decode_ms(job)
             for runtime, precision in bench.pairs() if brief else bench.pairs_and_references():
+                if only is not None and (name, runtime, precision) not in only:
+                    continue
                 slots.append(slot := bench.slot(name, runtime, precision))
                 try:
                     if bench.avx2 and runtime not in ("native", "openvino"):

@@ -27,7 +27,7 @@ from compress.errors import UserError, check_choice, suggestion
 from compress.files import validate
 from compress.models import mobilenet, tcpd, zoos
 from compress.models.channels import Values, adapt_stem, infer_channels, normalised, stated_channels
-from compress.models.classes import check_class_names
+from compress.models.classes import check_class_names, with_task
 from compress.models.user_code import from_file, how_trained, runs_user_code
 from compress.models.weights import load_weights
 from compress.models.zoos import IMAGENET_CLASSES
@@ -175,4 +175,6 @@ def create(
         if not pretrained and name.removeprefix("torchvision:") in zoos.RESCALES_ITS_INPUT:
             say("If these weights were tuned from torchvision's, add --pretrained: it turns on their transform_input.")
     update_card(model, preprocess=normalised(preprocess_of(model), channels, mean, std))
+    if not is_rebuildable(card_of(model)):
+        set_card(model, with_task(card_of(model), model))
     return model.eval()

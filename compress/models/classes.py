@@ -3,12 +3,13 @@
 import contextlib
 import copy
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from compress.card import Card
+from compress.card import IMITATE, Card
 from compress.errors import UserError
 from compress.models.probe import run_once
 from compress.outputs import leaves
@@ -31,6 +32,27 @@ def _outputs(model: nn.Module, shape: tuple[int, ...]) -> object:
         with contextlib.suppress(Exception):  # a model that reads values has to run for real
             return run_once(copy.deepcopy(model).to("meta"), torch.empty(shape, device="meta"))
     return run_once(model, torch.zeros(shape))
+
+
+def with_task(card: Card, model: nn.Module, shape: Sequence[int] | None = None) -> Card:
+    """`card`, unless it takes for a classifier a model that returns no logits for an image of `shape`.
+
+    Such a model may look for things anywhere in an image, so it gets all of it and not a crop from the centre.
+    """
+    preprocess = card.preprocess
+    shape = shape or (preprocess and (preprocess.channels, *preprocess.size))
+    if card.task != "classify" or not shape:
+        return card
+    try:
+        outputs = _outputs(model, (1, *shape))
+    except UserError:  # a model that does not run at its size is refused by whatever has to run it
+        return card
+    is_lone_logit = [tensor.ndim < 2 for tensor in leaves(outputs)] == [True]
+    if is_lone_logit or classes_in(outputs, card.task):
+        return card
+    if preprocess and preprocess.fit == "crop":
+        preprocess = preprocess.model_copy(update={"fit": "letterbox", "crop": 1.0})
+    return card.model_copy(update={"task": IMITATE, "preprocess": preprocess})
 
 
 def check_class_names(model: nn.Module, card: Card, origin: Path | str) -> None:

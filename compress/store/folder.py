@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
@@ -12,22 +13,23 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from compress.card import Card, card_of, example_for, set_card
 from compress.console import say
 from compress.errors import UserError, first_line
-from compress.files import check_free, staged, validate
+from compress.files import check_free, staged, validate, write_bytes
 from compress.graph.copying import copy_model
 from compress.methods import edits
 from compress.models import is_onnx, is_rebuildable, rebuild, runs_user_code
 from compress.models.channels import Values
-from compress.models.classes import LARGEST_PROBE, check_class_names
+from compress.models.classes import LARGEST_PROBE, check_class_names, with_task
 from compress.models.probe import agree, run_once
 from compress.models.user_code import from_file
 from compress.models.weights import fingerprint, load_weights, serialise
 from compress.store import versioned
 from compress.store.own_input import input_of
 
-__all__ = ["CARD", "FILES", "KIND", "WEIGHTS", "fingerprint", "load", "save", "write"]
+__all__ = ["CARD", "FILES", "KIND", "WEIGHTS", "calibration_of", "fingerprint", "load", "save", "write"]
 
 KIND = "compress-model"
 FILES = CARD, WEIGHTS, GRAPH = "model.json", "model.safetensors", "model.onnx"
+CALIBRATION = "calibration.safetensors"
 # While a folder loads, it may make this many parameters, and this many more for each byte of its weights.
 SPARE_PARAMETERS, PARAMETERS_PER_BYTE = 200_000_000, 5
 
@@ -63,8 +65,25 @@ def _write(model: nn.Module, card: Card, folder: Path, graph: bool) -> None:
         _try_graph(model, card, folder / GRAPH)
 
 
-def write(model: nn.Module, folder: Path, *, graph: bool = True) -> None:
+def write(model: nn.Module, folder: Path, *, graph: bool = True, calibration: Tensor | None = None) -> None:
     _write(model, card_of(model), folder, graph)
+    if calibration is not None:
+        write_calibration(calibration, folder)
+
+
+def write_calibration(images: Tensor, folder: Path) -> None:
+    """Preprocessed images, from which the same int8 model can be built again without the data."""
+    write_bytes(folder / CALIBRATION, safetensors.torch.save({"images": images.detach().cpu().float().contiguous()}))
+
+
+def calibration_of(path: str | Path) -> Tensor | None:
+    file = Path(path) / CALIBRATION
+    if not file.is_file():
+        return None
+    try:
+        return safetensors.torch.load_file(file)["images"]
+    except (safetensors.SafetensorError, KeyError) as error:
+        raise UserError(f"{file} is damaged. Remove it, and pass --data to calibrate on.") from error
 
 
 def _reopens_alike(model: nn.Module, card: Card, folder: Path) -> bool:
@@ -88,6 +107,7 @@ def save(
     mean: Values | None = None,
     std: Values | None = None,
     example: Tensor | None = None,
+    calibration: Tensor | None = None,
 ) -> None:
     """Write a model folder, whole or not at all. A path that already holds something is refused.
 
@@ -97,11 +117,14 @@ def save(
     changes = {"preprocess": input_of(model, example, mean, std)}
     names = {} if class_names is None else {"class_names": class_names}
     card = validate(Card, dict(card_of(model)) | changes | names, "The model to save")
+    card = with_task(card, model)
     check_class_names(model, card, "The model to save")
     with staged(Path(path)) as scratch:
         _write(model, card, scratch, graph=True)
         if is_rebuildable(card) and not _reopens_alike(model, card, scratch):
             _write(model, card.model_copy(update={"source": None}), scratch, graph=True)
+        if calibration is not None:
+            write_calibration(calibration, scratch)
 
 
 @contextlib.contextmanager
@@ -174,4 +197,6 @@ def load(path: str | Path, base: nn.Module | None = None, *, trust_code: bool = 
     with torch.random.fork_rng(devices=[]):
         model = _from_graph(card, path) if by_graph else _from_weights(card, path, base, trust_code)
     check_class_names(model, card, path / CARD)
+    if not is_rebuildable(card):
+        set_card(model, with_task(card_of(model), model))
     return model.eval()

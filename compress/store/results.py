@@ -18,6 +18,7 @@ METRICS = {
     "map": "mAP50–95",
     "map_voc07": "VOC07",
     "map_voc": "VOC",
+    "agreement": "agreement",  # with the original, where there are no labels
 }
 
 Word = Annotated[str, Field(pattern=r"^[a-z0-9_-]{1,32}$")]  # reports put these in the names of their files

@@ -1,8 +1,8 @@
 """What the training loop and the scorer need from a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -14,19 +14,44 @@ from compress.data.dataset import Sample
 from compress.data.names import tidy
 from compress.data.pixels import Pixels
 from compress.graph.layout import layout_for
+from compress.models.classes import classes_in
+from compress.outputs import leaves
+from compress.tasks.augment import Views, jitter, uniform
 from compress.tasks.recipes import Recipe
 
 Forward = Callable[[Tensor], Any]
 Scores = dict[str, Any]
 BLOCKS = 20
+SHIFT = 1 / 8  # of a side: the 4 px that CIFAR's random crop moves a 32 px image by
 THRESHOLD = 0.3  # the least score of a detection that is shown
 BATCH_PIXELS = 1 << 18  # per batch when scoring
 
 
-class Task(ABC):
-    """Decoded images with their labels, and the batches, loss and scores that go with them."""
+def relative_error(found: Tensor, wanted: Tensor) -> float:
+    return float((found - wanted).square().sum() / wanted.square().sum().clamp(min=1e-30))
 
-    metric: str  # the score that tables and plots lead with
+
+class Task(ABC):
+    """The class says what a model's outputs mean. An instance holds decoded images and their labels."""
+
+    name: ClassVar[str]  # in a model's card
+    noun: ClassVar[str]  # in messages
+    metric: ClassVar[str]  # the score that tables and plots lead with
+    recipes: ClassVar[Mapping[str, Recipe]]
+    default_model: ClassVar[str] = "mobilenet-v2"
+    extra_channels: ClassVar[int] = 0  # of the output layer, after those of the classes
+    constants: ClassVar[Mapping[str, float]] = {}  # what exported code needs in order to decode the outputs
+    decode: ClassVar[Callable[[Any], Any] | None] = None  # work after the network that is worth timing
+
+    @classmethod
+    def class_count(cls, outputs: Any) -> int | None:
+        """None if the outputs are not laid out as this task's, or it has no classes."""
+        return classes_in(outputs, cls.name)
+
+    @staticmethod
+    @abstractmethod
+    def damage(outputs: Any, wanted: Any) -> float:
+        """The relative squared change from `wanted`, in what matters of the outputs. It needs no labels."""
 
     def __init__(self, samples: Sequence[Sample], classes: Sequence[str], preprocess: Preprocess, mirror: bool) -> None:
         self.pixels = Pixels.decode([sample.image for sample in samples], preprocess)
@@ -41,17 +66,34 @@ class Task(ABC):
 
     @abstractmethod
     def batch(
-        self, indices: Tensor, recipe: Recipe, epoch: int, generator: Generator, device: torch.device
+        self, indices: Tensor, recipe: Any, epoch: int, generator: Generator, device: torch.device
     ) -> tuple[Tensor, Any]:
         """Augmented inputs and their targets."""
 
     @abstractmethod
-    def loss(self, model: nn.Module, inputs: Tensor, targets: Any, recipe: Recipe, teacher: Tensor | None) -> Tensor:
+    def loss(self, model: nn.Module, inputs: Tensor, targets: Any, recipe: Any, teacher: Any) -> Tensor:
         """`teacher` is the output to distil from, if any."""
 
-    @abstractmethod
+    def shifted(self, indices: Tensor, recipe: Recipe, generator: Generator, device: torch.device) -> Tensor:
+        """Inputs under random shifts, zooms, mirrors and changes of colour."""
+        canvases = self.pixels.take(indices, device)
+        extent = torch.tensor(canvases.shape[:1:-1])
+        centre = extent * (0.5 + uniform(generator, -SHIFT, SHIFT, len(indices), 2))
+        scale = Views.random_scale(generator, len(indices), recipe.zoom, self.mirror)
+        images = Views(self.pixels.preprocess.size, centre, scale).images(canvases)
+        return self.pixels.normalise(jitter(images, recipe.jitter, generator))
+
     def interpret(self, outputs: Tensor) -> Tensor:
         """The little that scoring and prediction need of a batch's outputs."""
+        return outputs
+
+    def predict_batch(self, forward: Forward, inputs: Tensor, indices: Tensor) -> Tensor:
+        (outputs,) = leaves(forward(inputs))
+        return self.interpret(torch.as_tensor(outputs).float().cpu())
+
+    def heatmaps(self, model: nn.Module) -> list[list[Tensor]]:
+        """For each image, the maps that show where the model finds objects. None for a task without any."""
+        return []
 
     @abstractmethod
     def score(self, predictions: Tensor) -> Scores:
@@ -78,8 +120,9 @@ class Task(ABC):
         layout = torch.channels_last
         if isinstance(forward, nn.Module):
             layout = layout_for(forward, self.pixels.inputs(indices[:2]))
-        inputs = (self.pixels.inputs(batch).contiguous(memory_format=layout) for batch in batches)
-        outputs = (torch.as_tensor(forward(images)) for images in inputs)
-        parts = [self.interpret(output.float().cpu()) for output in outputs]
+        parts = [
+            self.predict_batch(forward, self.pixels.inputs(batch).contiguous(memory_format=layout), batch)
+            for batch in batches
+        ]
         rows = max(part.shape[1] for part in parts)  # a crowded batch may have more. Rows of zeros have no score.
         return torch.cat([F.pad(part, (0, 0, 0, rows - part.shape[1])) for part in parts])

@@ -1,18 +1,17 @@
 """Classification."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor, nn
 
 from compress.data.dataset import Sample
-from compress.tasks.augment import Views, jitter, uniform
-from compress.tasks.base import BLOCKS, Scores, Task
-from compress.tasks.recipes import Recipe
+from compress.outputs import leaves
+from compress.tasks.base import BLOCKS, Scores, Task, relative_error
+from compress.tasks.recipes import Recipe, Share
 
-SHIFT = 1 / 8  # of a side: the 4 px that CIFAR's random crop moves a 32 px image by
 TEMPERATURE = 2.0
 TEACHER_SHARE = 0.7
 AUXILIARY_WEIGHT = 0.3  # GoogLeNet's
@@ -36,8 +35,36 @@ def _main_and_auxiliary(outputs: Any) -> tuple[Tensor, list[Tensor]]:
     return main, [item for item in flat if isinstance(item, Tensor) and item.shape == main.shape]
 
 
+class ClassifyRecipe(Recipe):
+    label_smoothing: Share = 0.0
+
+
 class Classify(Task):
-    metric = "top1"
+    name, noun, metric = "classify", "classification", "top1"
+    recipes: ClassVar = {
+        "default": ClassifyRecipe(
+            epochs=30,
+            batch_size=64,
+            optimiser="adamw",
+            learning_rate=4e-3,
+            tuning_rate=0.125,
+            features=10.0,
+            features_rate=4.0,
+            weight_decay=0.05,
+            clip=5.0,
+            zoom=(0.9, 1.3),
+            label_smoothing=0.1,
+        ),
+        "paper": ClassifyRecipe(
+            epochs=100, batch_size=128, optimiser="sgd", learning_rate=0.1, weight_decay=1e-4, milestones=(30, 60)
+        ),
+    }
+
+    @staticmethod
+    def damage(outputs: Any, wanted: Any) -> float:
+        """Of the logits, relative to each other."""
+        found, truth = (_per_class(leaves(each)[0]) for each in (outputs, wanted))
+        return relative_error(found - found.mean(dim=1, keepdim=True), truth - truth.mean(dim=1, keepdim=True))
 
     def encode_labels(self, samples: Sequence[Sample], numbers: dict[str, int]) -> None:
         self.labels = torch.tensor([numbers.get(sample.label, -1) for sample in samples])
@@ -45,14 +72,11 @@ class Classify(Task):
     def batch(
         self, indices: Tensor, recipe: Recipe, epoch: int, generator: Generator, device: torch.device
     ) -> tuple[Tensor, Tensor]:
-        canvases = self.pixels.take(indices, device)
-        extent = torch.tensor(canvases.shape[:1:-1])
-        centre = extent * (0.5 + uniform(generator, -SHIFT, SHIFT, len(indices), 2))
-        scale = Views.random_scale(generator, len(indices), recipe.zoom, self.mirror)
-        images = Views(self.pixels.preprocess.size, centre, scale).images(canvases)
-        return self.pixels.normalise(jitter(images, recipe.jitter, generator)), self.labels[indices].to(device)
+        return self.shifted(indices, recipe, generator, device), self.labels[indices].to(device)
 
-    def loss(self, model: nn.Module, inputs: Tensor, targets: Tensor, recipe: Recipe, teacher: Tensor | None) -> Tensor:
+    def loss(
+        self, model: nn.Module, inputs: Tensor, targets: Tensor, recipe: ClassifyRecipe, teacher: Tensor | None
+    ) -> Tensor:
         def cross_entropy(logits: Tensor) -> Tensor:
             return F.cross_entropy(_per_class(logits), targets, label_smoothing=recipe.label_smoothing)
 
@@ -62,7 +86,7 @@ class Classify(Task):
             loss = loss + AUXILIARY_WEIGHT * cross_entropy(logits)
         if teacher is None:
             return loss
-        learnt, taught = (F.log_softmax(_per_class(logits) / TEMPERATURE, dim=1) for logits in (main, teacher))
+        learnt, taught = (F.log_softmax(_per_class(logits) / TEMPERATURE, dim=1) for logits in (main, *leaves(teacher)))
         divergence = F.kl_div(learnt, taught, reduction="batchmean", log_target=True)
         return loss.lerp(divergence * TEMPERATURE**2, TEACHER_SHARE)
 

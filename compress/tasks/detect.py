@@ -1,10 +1,12 @@
 """Detection by centre points."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
+from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Generator, Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
@@ -12,10 +14,11 @@ from compress.card import Size
 from compress.data.dataset import Box, Sample
 from compress.data.resizing import letterbox_scale
 from compress.errors import UserError
+from compress.models.classes import BOX_CHANNELS
 from compress.tasks import average_precision, centre_losses, centres
 from compress.tasks.augment import Views, jitter, uniform
-from compress.tasks.base import BLOCKS, Scores, Task
-from compress.tasks.recipes import Recipe
+from compress.tasks.base import BLOCKS, THRESHOLD, Scores, Task, relative_error
+from compress.tasks.recipes import Recipe, Share
 
 ON_OBJECT = 0.85  # the share of windows that are placed over an object; the rest fall anywhere
 MIN_VISIBLE = 0.4  # of a box's area, for it to stay a target in a view
@@ -30,8 +33,49 @@ def _kind(box: Box) -> int:
     return average_precision.DIFFICULT if box.ignore else average_precision.COUNTED
 
 
+class DetectRecipe(Recipe):
+    alpha: PositiveFloat = 0.75  # the width of the centre kernel, relative to the box
+    box_loss: Literal["l1", "giou"] = "l1"
+    foreground_weight: NonNegativeFloat = 1.0
+    windows: Share = 0.0  # the share of the epochs that sees windows around small objects, before whole frames
+
+
 class Detect(Task):
-    metric = "map50"
+    name, noun, metric = "detect", "detection", "map50"
+    default_model, extra_channels = "tcpd", BOX_CHANNELS["detect"]
+    constants: ClassVar = {"stride": centres.STRIDE, "threshold": THRESHOLD}
+    decode = staticmethod(centres.decode)
+    recipes: ClassVar = {
+        "default": DetectRecipe(
+            epochs=30,
+            batch_size=16,
+            optimiser="adamw",
+            learning_rate=3e-3,
+            tuning_rate=0.33,
+            weight_decay=0.05,
+            clip=10.0,
+            average=0.05,
+            # Only shifts and mirrors: a small target's size and brightness are much of what tells its class.
+            box_loss="giou",
+            foreground_weight=0.1,  # it sums over whole boxes, and at 1 drowns the centre loss
+            windows=0.9,
+        ),
+        "paper": DetectRecipe(
+            epochs=150,
+            batch_size=32,
+            optimiser="adam",
+            learning_rate=1.25e-3,
+            weight_decay=0.0,
+            milestones=(70, 120),
+            zoom=(0.6, 1.4),
+            jitter=0.4,
+        ),
+    }
+
+    @staticmethod
+    def damage(outputs: Tensor, wanted: Tensor) -> float:
+        """Of the scores. Boxes away from any centre mean nothing."""
+        return relative_error(*(maps[:, : -Detect.extra_channels].sigmoid() for maps in (outputs, wanted)))
 
     def encode_labels(self, samples: Sequence[Sample], numbers: dict[str, int]) -> None:
         size = self.pixels.preprocess.size
@@ -57,7 +101,7 @@ class Detect(Task):
         height, width = (min(side, 32 * int(np.ceil(max(MIN_WINDOW, 2.5 * large) / 32))) for side in size)
         return height, width
 
-    def _views(self, objects: Tensor, recipe: Recipe, epoch: int, generator: Generator) -> Views:
+    def _views(self, objects: Tensor, recipe: DetectRecipe, epoch: int, generator: Generator) -> Views:
         count, frame = len(objects), self.pixels.preprocess.size
         size = self.window if epoch < int(recipe.windows * recipe.epochs) else frame
         scale = Views.random_scale(generator, count, recipe.zoom, self.mirror)
@@ -74,7 +118,7 @@ class Detect(Task):
         return Views(size, centre, scale)
 
     def batch(
-        self, indices: Tensor, recipe: Recipe, epoch: int, generator: Generator, device: torch.device
+        self, indices: Tensor, recipe: DetectRecipe, epoch: int, generator: Generator, device: torch.device
     ) -> tuple[Tensor, centres.Targets]:
         objects = pad_sequence([self.objects[index].float() for index in indices], batch_first=True, padding_value=-1)
         views = self._views(objects, recipe, epoch, generator)
@@ -87,7 +131,7 @@ class Detect(Task):
         return self.pixels.normalise(images), targets
 
     def loss(
-        self, model: nn.Module, inputs: Tensor, targets: centres.Targets, recipe: Recipe, teacher: Tensor | None
+        self, model: nn.Module, inputs: Tensor, targets: centres.Targets, recipe: DetectRecipe, teacher: Tensor | None
     ) -> Tensor:
         outputs = model.training_outputs(inputs)  # type: ignore[operator]
         terms = centre_losses.losses(outputs, targets, recipe.box_loss, teacher)
@@ -97,6 +141,17 @@ class Detect(Task):
     def interpret(self, outputs: Tensor) -> Tensor:
         wanted = DETECTIONS_PER_BOX * self.most_boxes or centres.most_peaks(outputs, MIN_SCORE)
         return centres.decode(outputs, max(centres.MAX_DETECTIONS, wanted))
+
+    @torch.no_grad()
+    def heatmaps(self, model: nn.Module) -> list[list[Tensor]]:
+        """Of the centres and, if the model has that head, of the foreground. They leave out the letterbox."""
+        maps, *foreground = model.training_outputs(self.pixels.inputs(torch.arange(len(self))))  # type: ignore[operator]
+        scores = [logits.amax(dim=1).sigmoid() for logits in (maps[:, : -self.extra_channels], *foreground)]
+        cells = torch.from_numpy(self.pixels.sizes) * self.scales[:, None] / centres.STRIDE
+        return [
+            [each[image, : math.ceil(rows), : math.ceil(columns)] for each in scores]
+            for image, (rows, columns) in enumerate(cells.tolist())
+        ]
 
     def _detections(self, predictions: Tensor, threshold: float = 0.0) -> np.ndarray:
         """Rows of (image, left, top, right, bottom, score, class), in the pixels of the original images."""

@@ -3,8 +3,8 @@
 from torch import nn
 
 from compress.card import card_of, example_for
-from compress.methods.head import class_count
 from compress.models import IMAGENET_CLASSES
+from compress.tasks.head import class_count
 
 
 def class_names(model: nn.Module) -> list[str]:

@@ -1,12 +1,10 @@
-"""Training recipes, as named values."""
+"""What every task's training recipes have. A task subclasses `Recipe` to add fields of its own."""
 
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from compress.card import Record, TaskName
-from compress.errors import check_choice
-from compress.files import validate
+from compress.card import Record
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -25,64 +23,3 @@ class Recipe(Record):
     average: Share = 0.0  # keep a moving average of the weights, which remembers about this share of the steps
     zoom: tuple[PositiveFloat, PositiveFloat] = (1.0, 1.0)  # the range of random magnifications
     jitter: Share = 0.0  # the strength of random changes to brightness, contrast and saturation
-    label_smoothing: Share = 0.0
-    # Detection only:
-    alpha: PositiveFloat = 0.75  # the width of the centre kernel, relative to the box
-    box_loss: Literal["l1", "giou"] = "l1"
-    foreground_weight: NonNegativeFloat = 1.0
-    windows: Share = 0.0  # the share of the epochs that sees windows around small objects, before whole frames
-
-
-RECIPES: dict[TaskName, dict[str, Recipe]] = {
-    "classify": {
-        "default": Recipe(
-            epochs=30,
-            batch_size=64,
-            optimiser="adamw",
-            learning_rate=4e-3,
-            tuning_rate=0.125,
-            features=10.0,
-            features_rate=4.0,
-            weight_decay=0.05,
-            clip=5.0,
-            zoom=(0.9, 1.3),
-            label_smoothing=0.1,
-        ),
-        "paper": Recipe(
-            epochs=100, batch_size=128, optimiser="sgd", learning_rate=0.1, weight_decay=1e-4, milestones=(30, 60)
-        ),
-    },
-    "detect": {
-        "default": Recipe(
-            epochs=30,
-            batch_size=16,
-            optimiser="adamw",
-            learning_rate=3e-3,
-            tuning_rate=0.33,
-            weight_decay=0.05,
-            clip=10.0,
-            average=0.05,
-            # Only shifts and mirrors: a small target's size and brightness are much of what tells its class.
-            box_loss="giou",
-            foreground_weight=0.1,  # it sums over whole boxes, and at 1 drowns the centre loss
-            windows=0.9,
-        ),
-        "paper": Recipe(
-            epochs=150,
-            batch_size=32,
-            optimiser="adam",
-            learning_rate=1.25e-3,
-            weight_decay=0.0,
-            milestones=(70, 120),
-            zoom=(0.6, 1.4),
-            jitter=0.4,
-        ),
-    },
-}
-
-
-def recipe_for(task: TaskName, name: str = "default", **changes: object) -> Recipe:
-    """The named recipe, with those of `changes` that are not None."""
-    recipe = RECIPES[task][check_choice("recipe", name, RECIPES[task])]
-    given = {key: value for key, value in changes.items() if value is not None}
-    return validate(Recipe, recipe.model_dump() | given, "The training settings")

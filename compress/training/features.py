@@ -4,6 +4,7 @@ A few logits say little about each image. The inputs of the expansions say far m
 """
 
 import contextlib
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from compress.card import card_of, example_for
-from compress.graph.trace import trace
+from compress.graph.trace import Graph, trace
 from compress.graph.units import find_units
 from compress.methods.edits import Select
 
@@ -23,14 +24,26 @@ FIRST_LAYERS = (
     ".block.squeeze.conv",
 )  # of a unit, or of the block in its place
 SPREAD_IMAGES = 4  # enough for the variance of a whole map, which is slow to work out
+MOST_CONVOLUTIONS = 8
+
+
+def _dense_convolutions(student: nn.Module, parent: nn.Module, graph: Graph) -> dict[str, int]:
+    """For a network without expansions, the input widths of a few convolutions from all depths. Not the images'."""
+    layers = [op.layer for op in graph.ops if op.kind == "conv" and graph.editable(op) and op.attrs["groups"] == 1][1:]
+    own, theirs = dict(student.named_modules()), dict(parent.named_modules())
+    shared = [name for name in layers if isinstance(own.get(name), nn.Conv2d) and isinstance(theirs[name], nn.Conv2d)]
+    step = max(1, math.ceil(len(shared) / MOST_CONVOLUTIONS))
+    return {name: theirs[name].in_channels for name in shared[::-step]}
 
 
 class Features:
     def __init__(self, student: nn.Module, parent: nn.Module) -> None:
         self.models, self.seen = (student, parent), (dict[str, Tensor](), dict[str, Tensor]())
         example = example_for(parent).to(next(parent.parameters()).device)
-        units = [unit for unit in find_units(trace(parent, example)) if unit.role == "expand" and not unit.obstacle]
-        self.channels = {unit.name: torch.arange(unit.widths[0], device=example.device) for unit in units}
+        graph = trace(parent, example)
+        units = [unit for unit in find_units(graph) if unit.role == "expand" and not unit.obstacle]
+        widths = {unit.name: unit.widths[0] for unit in units} or _dense_convolutions(student, parent, graph)
+        self.channels = {name: torch.arange(width, device=example.device) for name, width in widths.items()}
         self.channels_last = {unit.name for unit in units if unit.conv.kind == "linear"}
         self.moved: set[str] = set()
         units_of = {name + suffix: name for name in self.channels for suffix in FIRST_LAYERS}

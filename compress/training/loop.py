@@ -3,14 +3,16 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from compress.card import card_of, update_card
+from compress.card import card_of, example_for, update_card
 from compress.console import progress, say
+from compress.data.batches import images_in
 from compress.errors import UserError
 from compress.graph.copying import copy_model
 from compress.tasks.base import Task
@@ -41,7 +43,7 @@ class _Objective(nn.Module):
         super().__init__()
         self.model, self.task, self.recipe, self.features = model, task, recipe, features
 
-    def forward(self, inputs: Tensor, targets: object, taught: Tensor | None) -> Tensor:
+    def forward(self, inputs: Tensor, targets: object, taught: Any) -> Tensor:
         loss = self.task.loss(self.model, inputs, targets, self.recipe, taught)
         return loss + self.recipe.features * self.features.loss() if self.features else loss
 
@@ -63,7 +65,9 @@ class Trainer:
         seed: int = 0,
         teacher: nn.Module | None = None,
         inherited: bool = False,  # whether the model has inherited the teacher's weights
+        loader: Collection[Any] | None = None,  # the user's own batches, in place of the task's images
     ) -> None:
+        self.loader = loader
         self.device = cluster.device()
         self.model, self.task, self.recipe, self.seed = model, task, recipe, seed
         self.student = OnDevice(model, self.device)
@@ -74,8 +78,17 @@ class Trainer:
         self.rate = peak_rate(recipe, tuning=card_of(model).trained != "none", features=self.features is not None)
         self.optimiser = build_optimiser(model, recipe)
 
-    def _loss(self, indices: Tensor, epoch: int, generator: torch.Generator) -> Tensor:
-        inputs, targets = self.task.batch(indices, self.recipe, epoch, generator, self.device)
+    def _epoch(self, epoch: int) -> tuple[int, Iterator[tuple[Tensor, Any]]]:
+        """The number of batches, and the inputs and targets of each."""
+        if self.loader is not None:
+            shape = example_for(self.teacher.model if self.teacher else self.model).shape[1:]
+            return len(self.loader), ((images_in(batch, shape), None) for batch in self.loader)
+        order = torch.Generator().manual_seed(_seed(self.seed, epoch))
+        batches = _batches(len(self.task), self.recipe.batch_size, order)
+        generator = torch.Generator().manual_seed(_seed(self.seed, epoch, cluster.rank(), 1))
+        return len(batches), (self.task.batch(each, self.recipe, epoch, generator, self.device) for each in batches)
+
+    def _loss(self, inputs: Tensor, targets: Any) -> Tensor:
         mixed = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         watching = self.features.watching() if self.features else contextlib.nullcontext()
         with watching, torch.autocast(self.device.type, torch.bfloat16, enabled=mixed):
@@ -84,24 +97,22 @@ class Trainer:
 
     def steps(self, epoch: int, title: str = "Training") -> Iterator[Tensor]:
         """Run one epoch, yielding the loss of each step."""
-        order = torch.Generator().manual_seed(_seed(self.seed, epoch))
-        batches = _batches(len(self.task), self.recipe.batch_size, order)
-        generator = torch.Generator().manual_seed(_seed(self.seed, epoch, cluster.rank(), 1))
+        count, batches = self._epoch(epoch)
         torch.manual_seed(_seed(self.seed, epoch, cluster.rank(), 2))  # for dropout
         averaged, current = _floats(self.average.model), _floats(self.model)
         self.model.train()
-        for step, indices in enumerate(progress(batches, title), start=epoch * len(batches)):
+        for step, (inputs, targets) in enumerate(progress(batches, title, count), start=epoch * count):
             for group in self.optimiser.param_groups:
-                group["lr"] = self.rate * rate_factor(self.recipe, step, len(batches))
+                group["lr"] = self.rate * rate_factor(self.recipe, step, count)
             self.optimiser.zero_grad()
             with self.student.fast():  # backwards too, where a model that checkpoints its activations runs again
-                loss = self._loss(indices, epoch, generator)
+                loss = self._loss(inputs, targets)
                 loss.backward()
             if self.recipe.clip:
                 nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.clip, foreach=True)
             self.optimiser.step()
             if self.recipe.average:
-                memory = min(self.recipe.average * self.recipe.epochs * len(batches), step / 4)
+                memory = min(self.recipe.average * self.recipe.epochs * count, step / 4)
                 torch._foreach_lerp_(averaged, current, 1 / max(1.0, memory))
             yield loss.detach()
 
@@ -137,5 +148,5 @@ class Trainer:
         self.model.load_state_dict(self.average.model.state_dict())
         self.model.zero_grad()
         self.model.to("cpu", memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
-        update_card(self.model, trained="all", class_names=tuple(self.task.classes))
+        update_card(self.model, trained="all", class_names=tuple(self.task.classes) or card_of(self.model).class_names)
         return history

@@ -4,6 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +36,6 @@ class OnDevice:
         return inputs.to(self.device).contiguous(memory_format=self.layout)
 
     @torch.no_grad()
-    def infer(self, inputs: Tensor) -> Tensor:
+    def infer(self, inputs: Tensor) -> Any:
         with self.fast():
             return self.model(self.arrange(inputs))

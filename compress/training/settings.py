@@ -8,7 +8,7 @@ from pydantic import FiniteFloat
 
 from compress.errors import UserError
 from compress.methods import Options
-from compress.tasks.recipes import Recipe
+from compress.tasks import TASKS
 
 History = list[dict[str, FiniteFloat]]  # the loss and the validation score of each finished epoch
 Settings = dict[str, Any]  # everything that decides what a run's weights will be
@@ -25,7 +25,8 @@ def is_version_1(settings: Settings) -> bool:
 
 def in_full(settings: Settings) -> Settings:
     """A setting that a record lacks has its field's own default, which is what was done before the field existed."""
-    fields = Recipe.model_fields | Options.model_fields
+    records = [Options, *(type(task.recipes["default"]) for task in TASKS.values())]
+    fields = {name: field for record in records for name, field in record.model_fields.items()}
     defaults = {
         name: field.get_default(call_default_factory=True) for name, field in fields.items() if not field.is_required()
     }

@@ -7,24 +7,29 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import nn
 
-from compress.card import Card, Record, Size, card_of, example_for, parse_size, preprocess_of, update_card
+from compress.card import IMITATE, Card, Record, Size, card_of, example_for, parse_size, preprocess_of, update_card
 from compress.console import say
 from compress.data.dataset import Dataset
 from compress.data.names import tidy
 from compress.errors import UserError
+from compress.measure.corpus import Corpus
 from compress.methods import narrow
-from compress.methods.head import class_count, replace_head
-from compress.models import IMAGENET_CLASSES, MODELS, create, is_onnx, runs_user_code
+from compress.models import IMAGENET_CLASSES, MODELS, create, is_onnx, is_rebuildable, runs_user_code
 from compress.models.channels import normalised
 from compress.store.folder import load
-from compress.tasks import check_task
+from compress.tasks import TASKS, check_task
+from compress.tasks.head import class_count, replace_head
 
-DEFAULT_MODELS = {"classify": "mobilenet-v2", "detect": "tcpd"}
 SHOWN_CLASSES = 12
 
 
 def is_folder(name: str) -> bool:
     return name not in MODELS and Path(name).is_dir()
+
+
+def _is_users(name: str) -> bool:
+    """Whether only the model itself can say what its task is."""
+    return runs_user_code(name) or is_onnx(name) or is_folder(name)
 
 
 class Network(Record):
@@ -55,9 +60,9 @@ class Network(Record):
         classes = self.classes
         size: int | str | Size | None = self.size
         if dataset:
-            if not (runs_user_code(name) or is_onnx(name)):  # before any download; those two say their own task
+            if dataset.classes and not _is_users(name):  # before any download
                 check_task(MODELS[name].task if name in MODELS else "classify", dataset)
-            classes = classes or len(dataset.classes)
+            classes = classes or len(dataset.classes) or None
             size = dataset.size if size is None and not is_onnx(name) else size
         options = self.model_dump(include={"pretrained", "weights", "form", "channels", "mean", "std"})
         return create(name, classes, size, **options)
@@ -71,11 +76,20 @@ class Network(Record):
 
     def open(self, dataset: Dataset | None = None, *, seed: int = 0, trust_code: bool = False) -> nn.Module:
         """`dataset` supplies the classes and the size that were not given. `seed` decides any new weights."""
-        name = self.model or DEFAULT_MODELS[dataset.task if dataset else "classify"]
+        name = self.model or TASKS[dataset.task if dataset else "classify"].default_model
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             model = self._folder(Path(name), trust_code) if is_folder(name) else self._create(name, dataset)
             return model if self.width is None else self._narrowed(model, self.width)
+
+    def corpus(self, data: str, *, trust_code: bool = False) -> Corpus:
+        """Labels that cannot be read are no obstacle to a model that has no use for them."""
+        try:
+            return Corpus(data)
+        except UserError:
+            if self.model and _is_users(self.model) and card_of(self.open(trust_code=trust_code)).task == IMITATE:
+                return Corpus(data, use_labels=False)
+            raise
 
 
 def _imagenet_order(classes: Iterable[str]) -> Sequence[str] | None:
@@ -103,6 +117,8 @@ def _assumed_order(card: Card, outputs: int, dataset: Dataset) -> Sequence[str] 
 def name_classes(model: nn.Module, dataset: Dataset, *, retrain: bool, seed: int = 0) -> None:
     """Make the model's outputs stand for the dataset's classes. If they cannot, `retrain` allows a new output layer."""
     card = card_of(model)
+    if card.task == IMITATE or not dataset.classes:
+        return
     check_task(card.task, dataset)
     if card.class_names and (set(dataset.classes) <= set(map(tidy, card.class_names)) or not retrain):
         return
@@ -115,3 +131,20 @@ def name_classes(model: nn.Module, dataset: Dataset, *, retrain: bool, seed: int
         say(f"{dataset.name} has other classes than the model: giving it a new output layer.")
         replace_head(model, example_for(model), len(dataset.classes), seed)
     update_card(model, class_names=tuple(names or dataset.classes))
+
+
+def prepare_to_train(model: nn.Module, corpus: Corpus, seed: int = 0) -> None:
+    """Give the model the data's classes or, where labels are missing or of no use, make it the one to imitate."""
+    if not corpus.imitates(model):
+        name_classes(model, corpus.dataset, retrain=True, seed=seed)
+        return
+    card = card_of(model)
+    if corpus.imitate(model) is not model or card.trained == "all":
+        return
+    if is_rebuildable(card):
+        raise UserError(
+            f"Found no labelled images in {corpus.dataset.name}, and {card.title} is not trained, so there is nothing "
+            "to learn from. Start from trained weights, or use class folders or boxes."
+        )
+    say("The model's weights look random, and are imitated as they are. To load trained ones, pass --weights.")
+    update_card(model, trained="all")

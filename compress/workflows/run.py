@@ -6,7 +6,6 @@ from pathlib import Path
 from compress.console import say
 from compress.errors import UserError
 from compress.files import check_free, claimed, unused
-from compress.measure.corpus import Corpus
 from compress.measure.entries import entry_for, protocol_for, run_for
 from compress.measure.latency import result_of, time_models
 from compress.methods import METHODS
@@ -27,7 +26,7 @@ REPORT = "report"
 
 
 def _schedule(runner: Runner) -> str:
-    study, task = runner.study, runner.corpus.dataset.task
+    study, task = runner.study, runner.corpus.task_name
     epochs = {variant.title: study.recipe_for(variant, task).epochs for variant in study.entrants()}
     common = epochs[BASELINE]
     parts = [f"{common} epoch{'s' * (common > 1)} each of the {study.recipe} recipe"]
@@ -40,7 +39,7 @@ def _schedule(runner: Runner) -> str:
     schedule = ", ".join(parts)
     if winner := runner.runs[BASELINE][0].training.copy_of:
         others = " and ".join(name for name in runner.candidates if name != winner)
-        schedule += f"; the baseline is {winner}, chosen on val over {others}"
+        schedule += f"; the baseline is {winner}" + (f", chosen on val over {others}" if others else "")
     if earlier := [name for name, stage in runner.finished.items() if is_version_1(stage.training.settings)]:
         schedule += f"; made by an earlier release, with its methods: {', '.join(earlier)}"
     return schedule
@@ -96,8 +95,8 @@ def _measure(runner: Runner) -> None:
     ]
     protocol = protocol_for(models[BASELINE], runner.corpus, _schedule(runner))
     result = result_of(entries, time_models(models, study, runner.corpus), study, protocol, uncompressed)
-    if runner.corpus.dataset.task == "detect":
-        document.save_picture(sample_detections(models[BASELINE], runner.corpus), runner.folder)
+    if picture := sample_detections(models[BASELINE], runner.corpus):
+        document.save_picture(picture, runner.folder)
     if path.exists():
         path.rename(kept := unused(path.with_stem("earlier-result")))
         say(f"The earlier result is kept as {kept}.")
@@ -125,7 +124,7 @@ def run_study(study: Study, folder: Path, *, trust_code: bool = False, device: s
             cluster.on_first(lambda: claim.enter_context(claimed(folder)))
             with cluster.agreed():
                 _check_folder(folder)
-                runner = Runner(study, Corpus(study.data), folder, trust_code)
+                runner = Runner(study, study.corpus(study.data, trust_code=trust_code), folder, trust_code)
                 runner.rehearse()
             runner.check()
             if not cluster.on_first((folder / FILE).exists):

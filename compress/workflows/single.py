@@ -13,9 +13,10 @@ from compress.measure.entries import describe
 from compress.measure.latency import Bench, result_of, time_models
 from compress.store import results
 from compress.store.results import BASELINE, Result
-from compress.tasks.recipes import Recipe, recipe_for
+from compress.tasks import recipe_for
+from compress.tasks.recipes import Recipe
 from compress.training import cluster
-from compress.workflows.network import Network, name_classes
+from compress.workflows.network import Network, prepare_to_train
 from compress.workflows.training_run import Trained, TrainingRun, can_teach, keep_conventions
 
 
@@ -30,7 +31,7 @@ class TrainingConfig(Record):
     trust_code: bool = False
 
     def recipe_for(self, corpus: Corpus) -> Recipe:
-        return recipe_for(corpus.dataset.task, self.recipe, **self.changes)
+        return recipe_for(corpus.task_name, self.recipe, **self.changes)
 
     def open_teacher(self, student: nn.Module) -> nn.Module | None:
         if self.teacher is None:
@@ -59,10 +60,19 @@ def teach(
 
     The caller has claimed `out`.
     """
-    name_classes(parent, corpus.dataset, retrain=True, seed=training_config.seed)
+    if not corpus.imitates(parent) or training_config.teacher is None:
+        prepare_to_train(parent, corpus, training_config.seed)
     keep_conventions(parent, corpus.dataset, out)
     teacher = training_config.open_teacher(parent)
-    if teacher is None and training_config.distil and can_teach(parent, options or {}):
+    if corpus.imitates(parent):
+        if not training_config.distil or not (options or teacher):
+            raise UserError(
+                f"{corpus.dataset.name} has no labels that this model can learn from, so it can only imitate another. "
+                + ("Pass --teacher, or use `compress swap`." if training_config.distil else "Drop --no-distil.")
+            )
+        teacher = teacher or parent
+        corpus.imitate(teacher)
+    elif teacher is None and training_config.distil and can_teach(parent, options or {}):
         teacher = parent
     stage = TrainingRun(
         out.name, parent, prepare, training_config.recipe_for(corpus), training_config.seed, teacher, options or {}

@@ -14,7 +14,8 @@ from compress.measure.latency import Bench
 from compress.methods import METHODS, Options, check_options
 from compress.models import MODELS, runs_user_code
 from compress.store.results import BASELINE, ORIGINAL, Published
-from compress.tasks.recipes import Recipe, recipe_for
+from compress.tasks import recipe_for
+from compress.tasks.recipes import Recipe
 from compress.workflows.network import Network
 
 LABELS, DISTILLED = f"{BASELINE}.labels", f"{BASELINE}.distilled"  # with the original, the candidates for the baseline

@@ -8,6 +8,7 @@ from torch import nn
 
 from compress.card import card_of, example_for
 from compress.console import hushed
+from compress.errors import UserError
 from compress.files import check_free
 from compress.graph.copying import copy_model
 from compress.measure.corpus import Corpus
@@ -17,7 +18,7 @@ from compress.store.folder import fingerprint, load
 from compress.store.results import BASELINE, ORIGINAL
 from compress.training import cluster
 from compress.training.settings import other_work
-from compress.workflows.network import name_classes
+from compress.workflows.network import prepare_to_train
 from compress.workflows.spec import DISTILLED, LABELS, Study, Variant, folder_name
 from compress.workflows.training_run import (
     Trained,
@@ -67,7 +68,7 @@ class Runner:
     def _open(self, variant: Variant) -> nn.Module:
         network = self.study.network_for(variant)
         model = network.open(self.corpus.dataset, seed=self.study.seed, trust_code=self.trust_code)
-        name_classes(model, self.corpus.dataset, retrain=True, seed=self.study.seed)
+        prepare_to_train(model, self.corpus, self.study.seed)
         own = folder_name(variant.title)
         shared = (ORIGINAL, BASELINE, LABELS) if self.study.shares_network(variant) else ()
         if begun := next(filter(self._begun, (*shared, f"{own}.{ORIGINAL}", own)), None):
@@ -95,8 +96,8 @@ class Runner:
 
     def _parent(self, variant: Variant, model: nn.Module, seed: int) -> nn.Module | None:
         """The trained model that a variant inherits from."""
-        study, recipe = self.study, self.study.recipe_for(variant, self.corpus.dataset.task)
-        if variant.from_scratch:
+        study, recipe = self.study, self.study.recipe_for(variant, self.corpus.task_name)
+        if variant.from_scratch or self.corpus.imitates(model):
             return model
         if study.from_scratch:  # the papers prune the baseline once it is trained
             trained = self.finished.get(self._name(BASELINE, seed))
@@ -108,7 +109,7 @@ class Runner:
         if not epochs:
             return model
         name = ORIGINAL if study.shares_network(variant) else f"{folder_name(variant.title)}.{ORIGINAL}"
-        common = study.recipe_for(Variant(name=BASELINE), self.corpus.dataset.task)
+        common = study.recipe_for(Variant(name=BASELINE), self.corpus.task_name)
         trained = self._run(
             TrainingRun(name, model, copy_model, common.model_copy(update={"epochs": epochs}), study.seed), name
         )
@@ -119,8 +120,10 @@ class Runner:
 
     def _stage(self, variant: Variant, parent: nn.Module, seed: int) -> TrainingRun:
         title = variant.title + (f", seed {seed}" if seed > self.study.seed else "")
-        recipe, options = self.study.recipe_for(variant, self.corpus.dataset.task), stage_options(variant)
+        recipe, options = self.study.recipe_for(variant, self.corpus.task_name), stage_options(variant)
         teacher = parent if self.study.distil and variant.methods and can_teach(parent, options) else None
+        if self.corpus.imitates(parent):
+            teacher = parent if self.study.shares_network(variant) else self.corpus.original
         return TrainingRun(title, parent, partial(build, variant, corpus=self.corpus), recipe, seed, teacher, options)
 
     def _best_candidate(self) -> str:
@@ -135,7 +138,7 @@ class Runner:
         """A candidate, in the baseline's own folder."""
         chosen, path = self.candidates[candidate], self.folder / name
         training = chosen.training.model_copy(update={"copy_of": candidate})
-        if not training.settings:  # an original that was given trained has no record
+        if not training.settings and LABELS in self.candidates:  # an original that was given trained has no record
             training = training.model_copy(update={"settings": self.candidates[LABELS].training.settings})
         copied = Trained(chosen.model, training, path)
         with cluster.agreed():
@@ -171,6 +174,9 @@ class Runner:
     def _baseline(self, stage: TrainingRun) -> Trained | None:
         """Later seeds repeat the training that won for the first."""
         name = self._name(BASELINE, stage.seed)
+        if self.corpus.imitates(stage.parent):  # nothing agrees with the original better than it does
+            self.candidates = {ORIGINAL: Trained(stage.parent, Training(settings={}, history=[]), self.folder)}
+            return self._copy(ORIGINAL, name)
         if self.study.from_scratch or card_of(stage.parent).trained != "all":
             return self._run(stage, name)
         if name == BASELINE:
@@ -198,7 +204,9 @@ class Runner:
     def rehearse(self) -> None:
         """Find a mistake in the last variant before the first has trained, and before anything is written."""
         for variant, model in self._models:
-            self.study.recipe_for(variant, self.corpus.dataset.task)
+            if self.corpus.imitates(model) and (self.study.original_epochs or not self.study.distil):
+                raise UserError("Without labels, a study can only distil. Drop --original-epochs and --no-distil.")
+            self.study.recipe_for(variant, self.corpus.task_name)
             with hushed():
                 build(variant, model)
 

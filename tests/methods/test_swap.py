@@ -13,7 +13,7 @@ from compress.card import card_of
 from compress.methods import METHODS, Options, apply_method
 from compress.methods.editor import Editor
 from compress.methods.plan import Plan, Step, apply_plan, candidates
-from compress.tasks.recipes import recipe_for
+from compress.tasks import recipe_for
 from compress.training.optimiser import build_optimiser
 from tests.helpers import Residual, classifier, error, mixed
 from tests.weights import lively

@@ -16,7 +16,7 @@ from compress.measure.corpus import Corpus
 from compress.report.analysis import Analysis
 from compress.store import results, versioned
 from compress.store.folder import fingerprint
-from compress.tasks.recipes import recipe_for
+from compress.tasks import recipe_for
 from compress.training.checkpoint import Checkpoint
 from compress.training.loop import Trainer
 from compress.workflows import training_run

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from compress.card import Preprocess
 from compress.data.dataset import Box, Sample
+from compress.tasks import recipe_for
 from compress.tasks.centre_losses import focal, losses
 from compress.tasks.centres import decode, encode
 from compress.tasks.detect import Detect
-from compress.tasks.recipes import recipe_for
 
 
 def perfect(targets):

@@ -6,8 +6,8 @@ from torchvision.models import GoogLeNetOutputs
 
 from compress.card import Preprocess
 from compress.data.dataset import Sample
+from compress.tasks import recipe_for
 from compress.tasks.classify import Classify
-from compress.tasks.recipes import recipe_for
 
 RECIPE = recipe_for("classify", label_smoothing=0)
 TARGETS = torch.tensor([0, 1, 1])

@@ -9,7 +9,7 @@ import torch
 import compress
 from compress.measure.corpus import Corpus
 from compress.store.folder import fingerprint
-from compress.tasks.recipes import recipe_for
+from compress.tasks import recipe_for
 from compress.training.checkpoint import Checkpoint
 from compress.training.features import Features
 from compress.training.loop import Trainer
