@@ -41,6 +41,7 @@ class Task(ABC):
     default_model: ClassVar[str] = "mobilenet-v2"
     extra_channels: ClassVar[int] = 0  # of the output layer, after those of the classes
     constants: ClassVar[Mapping[str, float]] = {}  # what exported code needs in order to decode the outputs
+    has_heatmaps: ClassVar[bool] = False
     decode: ClassVar[Callable[[Any], Any] | None] = None  # work after the network that is worth timing
 
     @classmethod
@@ -92,7 +93,7 @@ class Task(ABC):
         return self.interpret(torch.as_tensor(outputs).float().cpu())
 
     def heatmaps(self, model: nn.Module) -> list[list[Tensor]]:
-        """For each image, the maps that show where the model finds objects. None for a task without any."""
+        """For each image, the maps that show where the model finds objects. Only if `has_heatmaps`."""
         return []
 
     @abstractmethod

@@ -44,6 +44,7 @@ class Detect(Task):
     name, noun, metric = "detect", "detection", "map50"
     default_model, extra_channels = "tcpd", BOX_CHANNELS["detect"]
     constants: ClassVar = {"stride": centres.STRIDE, "threshold": THRESHOLD}
+    has_heatmaps = True
     decode = staticmethod(centres.decode)
     recipes: ClassVar = {
         "default": DetectRecipe(

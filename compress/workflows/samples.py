@@ -8,7 +8,7 @@ from compress.data.images import read_image
 from compress.measure.corpus import Corpus
 from compress.report.boxes import Scene, beside_maps, draw
 from compress.report.style import Picture
-from compress.tasks import task_for
+from compress.tasks import task_for, task_of
 from compress.tasks.base import THRESHOLD
 
 COUNT = 4
@@ -16,16 +16,14 @@ COUNT = 4
 
 def sample_detections(model: nn.Module, corpus: Corpus) -> Picture | None:
     """The images are evenly spaced through the split, and not picked by how well they came out."""
-    if corpus.imitates(model):
+    if corpus.imitates(model) or not task_of(model).has_heatmaps:
         return None
     dataset = corpus.dataset
     samples = dataset.split(dataset.held_out)
     samples = [samples[index] for index in np.unique(np.linspace(0, len(samples) - 1, COUNT).astype(int))]
     task = task_for(model, dataset, samples)
-    if not (heatmaps := task.heatmaps(model)):
-        return None
     scenes, answers = [], task.describe(task.predict(model), THRESHOLD)
-    for sample, answer, (centres, *foreground) in zip(samples, answers, heatmaps, strict=True):
+    for sample, answer, (centres, *foreground) in zip(samples, answers, task.heatmaps(model), strict=True):
         image = read_image(sample.image, task.pixels.preprocess.stretch)
         drawn = draw(image, answer["boxes"], [box.corners for box in sample.boxes])
         scenes.append(Scene(drawn, centres.numpy(), foreground[0].numpy() if foreground else None))
