@@ -129,7 +129,7 @@ def test_version_1_work_continues_as_it_began_if_its_val_score_repeats(cli, vers
 
 
 def test_a_report_names_what_an_earlier_release_made(cli, monkeypatch):
-    monkeypatch.setattr("compress.workflows.variants.name_classes", first_conventions)
+    monkeypatch.setattr("compress.workflows.variants.prepare_to_train", first_conventions)
     assert "earlier release" not in cli(*RUN)["schedule"]
     record = Path("out/ghost/training.json")
     record.write_text(json.dumps(as_version_1(json.loads(record.read_text()))))
