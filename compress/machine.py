@@ -12,7 +12,7 @@ from typing import Any
 
 from numpy._core._multiarray_umath import __cpu_features__ as FEATURES  # what numpy.show_runtime() prints
 
-LIBRARIES = ("pointwise-compress", "numpy", "torch", "halide", "onnxruntime", "openvino", "nncf")
+LIBRARIES = ("pointwise-compress", "numpy", "torch", "halide", "onnxruntime", "openvino", "nncf", "ai-edge-litert")
 
 
 def instruction_sets() -> list[str]:

@@ -6,6 +6,7 @@ from compress.commands import options as o
 from compress.commands.export import TARGETS
 from compress.commands.groups import ModelOptions, TimingOptions
 from compress.commands.output import emit
+from compress.runtimes import RUNTIMES
 
 
 def pack(
@@ -31,5 +32,6 @@ def pack(
     corpus = o.open_corpus(data)
     opened = network.open_all(models, corpus)
     write_pack(opened, bench, corpus, o.split(target) or (), out)
-    there = f"On the other machine: pip install onnxruntime && python {out.name} --out there.json"
+    libraries = dict.fromkeys(RUNTIMES[name].library for name, _ in bench.pairs() if name != "native") or ["numpy"]
+    there = f"On the other machine: pip install {' '.join(libraries)} && python {out.name} --out there.json"
     emit(json, {"out": out, "models": list(opened), "bytes": out.stat().st_size}, f"Saved to {out}", there)

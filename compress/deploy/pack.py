@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from compress import runtimes
-from compress.console import say
+from compress.console import printable, say
 from compress.errors import UserError, check_choice
 from compress.files import staged
 from compress.measure.corpus import Corpus
@@ -81,11 +81,12 @@ def write_pack(
             say(f"Compiling {name}")
             job = bench.job(model, Path(folder, f"model{number}"), corpus).changed(portable=True)
             for runtime, precision in bench.pairs():
-                slots.append(slot := {"timing": bench.slot(name, runtime, precision), "builds": list[Any]()})
+                timing, title = bench.slot(name, runtime, precision), printable(f"{name}, {runtime}, {precision}")
+                slots.append(slot := {"timing": timing, "title": title, "builds": list[Any]()})
                 try:
                     slot["builds"] = _builds(job, runtime, precision, targets, pack)
                 except Unsupported as error:
-                    slot["timing"] = bench.slot(name, runtime, precision) | {"skipped": str(error)}
+                    timing["skipped"] = printable(str(error))
                     say(f"Left out for {name}: {error}")
         for source in (file for pattern in SHIPPED for file in package.glob(pattern)):
             pack.write(source, source.relative_to(package.parent))

@@ -34,12 +34,16 @@ class Runtime(NamedTuple):
     packed: bool = True  # a pack can time it
     sidecars: tuple[str, ...] = ()  # the suffixes of an artefact's other files
     not_on: tuple[str, ...] = ()  # values of sys.platform
+    builders: tuple[str, ...] = ()  # the import names of what building needs besides, and a pack does not
+    extra: str | None = None  # of this package, which installs them
 
     def obstacle(self) -> str | None:
         """Why it cannot be used on this machine."""
         if sys.platform in self.not_on:
             return f"does not run on {sys.platform}"
-        return None if find_spec(self.library) else f"needs {self.library}, which is not installed"
+        missing = next((name for name in (self.library, *self.builders) if not find_spec(name)), None)
+        remedy = f" (pip install 'pointwise-compress[{self.extra}]')" if self.extra else ""
+        return missing and f"needs {missing}, which is not installed{remedy}"
 
 
 RUNTIMES = {
@@ -47,6 +51,7 @@ RUNTIMES = {
     "native": Runtime("native.build", "halide", not_on=("win32",)),
     "onnxruntime": Runtime("ort", "onnxruntime"),
     "openvino": Runtime("ov", "openvino", sidecars=(".bin",)),
+    "litert": Runtime("litert", "ai_edge_litert", builders=("litert_torch", "ai_edge_quantizer"), extra="litert"),
     "torch": Runtime("eager", "torch", ("fp32",), default=False, packed=False),
 }
 

@@ -1,6 +1,7 @@
 """A compiled model on disk, and what opening it gives. Only NumPy is needed here, so a pack ships it."""
 
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from typing import NamedTuple
 
@@ -12,6 +13,11 @@ class Engine(NamedTuple):
 
     run: Callable[[np.ndarray], list[np.ndarray]]
     precision: str  # read back from what was loaded
+    prepare: Callable[[np.ndarray], Callable[[], object]] | None = None  # for a runtime with a layout of its own
+
+    def timed_call(self, images: np.ndarray) -> Callable[[], object]:
+        """A run on these images, from and to the layout and type in which the runtime's own users hold them."""
+        return self.prepare(images) if self.prepare else partial(self.run, images)
 
 
 class Agreement(NamedTuple):

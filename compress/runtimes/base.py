@@ -118,6 +118,11 @@ class Job:
         return [leaf.shape[1:] if leaf.shape[:1] == batch else leaf.shape for leaf in leaves(self.outputs)]
 
     @property
+    def returns_maps(self) -> bool:
+        """What matters in a map is often a few peaks, which narrower int8 ranges clip even as the SQNR rises."""
+        return any(len(shape) > 1 for shape in self.output_shapes)
+
+    @property
     def onnx(self) -> Path:
         """The fp32 model with fixed shapes, which runtimes optimise best."""
         if "onnx" not in self.products:

@@ -1,6 +1,6 @@
 """PyTorch itself, in eager mode.
 
-Its artefact is a pickle of the module in memory, for the timing processes that this one starts. They run the code that
+Its artefact is a pickle of the module in memory, for the processes that this one starts. They run the code that
 this one already runs, and never a source that a model's folder names.
 """
 
@@ -64,11 +64,14 @@ def build(job: Job) -> Artefact:
     return job.artefact(__name__, path)
 
 
-def load(artefact: Artefact) -> Engine:
-    folders, pickled = pickle.loads(Path(artefact.path).read_bytes())
+def unpickled(path: str) -> nn.Module:
+    folders, pickled = pickle.loads(Path(path).read_bytes())
     before, sys.path = sys.path, [*sys.path, *folders]
     try:
-        model = pickle.loads(pickled)
+        return pickle.loads(pickled)
     finally:
         sys.path = before
-    return engine(model, artefact.shape, artefact.threads)
+
+
+def load(artefact: Artefact) -> Engine:
+    return engine(unpickled(artefact.path), artefact.shape, artefact.threads)

@@ -1,7 +1,6 @@
-"""An ONNX graph as layers that int8 can spare, for the runtimes that quantise from ONNX."""
+"""The layers of an ONNX graph, and the graph with one of them rounded."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -12,11 +11,11 @@ from onnx import helper, numpy_helper, version_converter
 
 from compress.runtimes import ort
 from compress.runtimes.base import Job
+from compress.runtimes.layers import Layers, Node
 from compress.runtimes.reference import Run
 
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 LEAST_OPSET = 13
-TAIL = "outputs"  # the layer that holds what comes after the last weights
 
 
 def quantisable(job: Job) -> Path:
@@ -52,39 +51,12 @@ def _rounding(tensor: str, grid: Grid) -> tuple[list[onnx.NodeProto], list[onnx.
     return nodes, constants
 
 
-class Layers:
-    """A layer is a node with weights, and the tensors that lead to it from the layers before."""
-
+class OnnxLayers(Layers):
     def __init__(self, path: Path) -> None:
         self.model = onnx.load(path)
         graph = self.model.graph
-        self.nodes = {node.name: node for node in graph.node}
-        varying = {graph.input[0].name}
-        for node in graph.node:
-            if varying.intersection(node.input):
-                varying.update(node.output)
-
-        layer_of = {output.name: TAIL for output in graph.output}
-        for node in reversed(graph.node):  # so a tensor ends up with its earliest reader
-            layer = node.name if node.op_type in WEIGHTED else layer_of.get(node.output[0], TAIL)
-            layer_of |= dict.fromkeys(node.input, layer)
-        self.tensors: dict[str, set[str]] = defaultdict(set)
-        for tensor, layer in reversed(layer_of.items()):
-            if tensor in varying:
-                self.tensors[layer].add(tensor)
-
-    def touching(self, layers: Iterable[str], *, writers: bool) -> list[onnx.NodeProto]:
-        """The nodes that must stay in float for these layers' tensors to: their readers, and maybe their `writers`."""
-        layers = set(layers)
-        tensors = {tensor for layer in layers for tensor in self.tensors.get(layer, ())}
-        return [
-            node
-            for node in self.model.graph.node
-            if node.name in layers or tensors.intersection([*node.input, *(node.output if writers else ())])
-        ]
-
-    def spares_all(self, nodes: Iterable[onnx.NodeProto]) -> bool:
-        return weighted(nodes) == weighted(self.model.graph.node)
+        nodes = [Node(node.name, node.op_type in WEIGHTED, node.input, node.output) for node in graph.node]
+        super().__init__(nodes, graph.input[0].name, [output.name for output in graph.output])
 
     def _rounded(self, layer: str, grids: Mapping[str, Grid], top: int, floor: float) -> onnx.ModelProto:
         """The fp32 model with this layer's tensors on their grids, and its filters on integers up to `top`."""
@@ -99,8 +71,9 @@ class Layers:
             nodes, constants = _rounding(tensor, grids[tensor])
             graph.node.extend(nodes)
             graph.initializer.extend(constants)
+        filters = [node.inputs[1] for node in self.nodes if node.weighted and node.name == layer]
         for weight in graph.initializer:
-            if layer in self.nodes and weight.name == self.nodes[layer].input[1]:
+            if weight.name in filters:
                 values = numpy_helper.to_array(weight)
                 ranges = np.abs(values).max(tuple(range(1, values.ndim)), keepdims=True)
                 step = ranges.clip(floor * ranges.max() + 1e-20) / top
@@ -126,7 +99,3 @@ def grids_of(path: str) -> dict[str, Grid]:
             low, high = (step * (level - zero.astype(np.int32)) for level in (limits.min, limits.max))
             grids[node.input[0].removesuffix("_QuantizeLinear_Input")] = Grid(low, high, 256)  # as an output is renamed
     return grids
-
-
-def weighted(nodes: Iterable[onnx.NodeProto]) -> list[str]:
-    return [node.name for node in nodes if node.op_type in WEIGHTED]

@@ -1,5 +1,6 @@
 """The ONNX graph that the peers run: the user's own file if the model is one, and otherwise an export."""
 
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,6 +10,7 @@ import onnx
 from onnx import numpy_helper
 
 from compress.card import card_of
+from compress.errors import UserError
 from compress.models.onnx_file import original_proto
 from compress.models.onnx_metadata import metadata_for
 from compress.models.onnx_write import to_onnx
@@ -62,3 +64,11 @@ def write_onnx(job: "Job", *, any_batch: bool) -> Path:
     path = job.new_path(".onnx")
     path.write_bytes(proto.SerializeToString())
     return path
+
+
+def onnx_digest(job: "Job") -> str | None:
+    """Of the job's graph and weights, whatever its card says. None for a model that ONNX cannot hold."""
+    try:
+        return hashlib.sha256(onnx.load(job.onnx).graph.SerializeToString()).hexdigest()
+    except UserError:
+        return None

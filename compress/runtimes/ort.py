@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from compress.machine import instruction_sets
 from compress.runtimes.artefact import Artefact, Engine
+from compress.runtimes.layers import weighted
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when the library loads
 
@@ -47,13 +48,12 @@ class Quantiser:
     def __init__(self, job: Job) -> None:
         from onnxruntime.quantization import quant_pre_process
 
-        from compress.runtimes.onnx_layers import Layers, quantisable
+        from compress.runtimes.onnx_layers import OnnxLayers, quantisable
 
         self.job, self.source = job, job.new_path(".onnx")
         quant_pre_process(quantisable(job), self.source, skip_symbolic_shape=True)  # the shapes are fixed already
-        self.layers, self._range_files = Layers(self.source), dict[bool, Path]()
-        # What matters in a map is often a few peaks, which narrower ranges clip even as the SQNR rises.
-        self.has_remedy = all(len(shape) <= 1 for shape in job.output_shapes)
+        self.layers, self._range_files = OnnxLayers(self.source), dict[bool, Path]()
+        self.has_remedy = not job.returns_maps
 
     def _ranges(self, careful: bool) -> Path:
         """Each tensor's extremes. `careful` takes their mean over the images, which a few outliers do not widen."""
@@ -78,8 +78,6 @@ class Quantiser:
 
     def build(self, float_layers: frozenset[str], careful: bool = False) -> tuple[Artefact, list[str]]:
         from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
-
-        from compress.runtimes.onnx_layers import weighted
 
         job, spared = self.job, self.layers.touching(float_layers, writers=True)
         if self.layers.spares_all(spared):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from compress.runtimes.artefact import Artefact, Engine
+from compress.runtimes.layers import weighted
 
 # OpenVINO and NNCF report usage through this package unless it cannot be imported.
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
@@ -78,23 +79,21 @@ class Quantiser:
     has_remedy = True
 
     def __init__(self, job: Job) -> None:
-        from compress.runtimes.onnx_layers import Layers, quantisable
+        from compress.runtimes.onnx_layers import OnnxLayers, quantisable
 
         self.job, self.source = job, quantisable(job)
-        self.layers = Layers(self.source)
+        self.layers = OnnxLayers(self.source)
 
     def build(self, float_layers: frozenset[str], careful: bool = False) -> tuple[Artefact, list[str]]:
         """`careful` gives activations a zero point, which hard-swish and SiLU need to use all 256 levels."""
         import nncf
-
-        from compress.runtimes.onnx_layers import weighted
 
         job, spared = self.job, self.layers.touching(float_layers, writers=False)
         assert job.calibration is not None
         if self.layers.spares_all(spared):
             return build(job), weighted(spared)
         model, batches = ov.Core().read_model(self.source), job.batches(job.calibration)
-        ignored = _operators_writing(model, {tensor for node in spared for tensor in node.output})
+        ignored = _operators_writing(model, {tensor for node in spared for tensor in node.outputs})
         overflow_fix = nncf.OverflowFix.ENABLE if job.may_saturate else nncf.OverflowFix.DISABLE
         model = nncf.quantize(
             model,

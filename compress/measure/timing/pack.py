@@ -23,7 +23,7 @@ MANIFEST = "manifest.json"
 
 def _obstacle(build: dict[str, Any]) -> str | None:
     if "library" in build:
-        return None if find_spec(build["library"]) else f"{build['library']} is not installed"
+        return None if find_spec(build["library"]) else f"it needs `pip install {build['library']}`"
     if sys.platform != "linux" or not set(build["instruction_sets"]) <= set(machine.instruction_sets()):
         return "the pack has no build for this CPU and system: see `compress pack --target`"
     return None if shutil.which("cc") else "there is no `cc` to link it with"
@@ -40,11 +40,11 @@ def _choose(slot: dict[str, Any], folder: Path) -> Artefact | None:
     return None
 
 
-def _run(folder: Path, label: str | None, seconds: float) -> dict[str, Any]:
-    manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
+def _run(manifest: dict[str, Any], folder: Path, label: str | None, seconds: float) -> dict[str, Any]:
     chosen = [(slot["timing"], artefact) for slot in manifest["slots"] if (artefact := _choose(slot, folder))]
     if not chosen:
-        raise UserError("None of the packed runtimes can run here. Run: pip install onnxruntime")
+        reasons = sorted({slot["timing"]["skipped"] for slot in manifest["slots"]})
+        raise UserError(f"None of the packed runtimes can run here: {'; '.join(reasons)}.")
     for (timing, _), answer in zip(chosen, session.measure([artefact for _, artefact in chosen], seconds), strict=True):
         timing.update(answer)
     if warning := session.noise_warning([timing["samples_ms"] for timing, _ in chosen]):
@@ -66,11 +66,12 @@ def main() -> None:
         # Beside the output, because small boards often forbid running code from their temporary folder.
         with tempfile.TemporaryDirectory(dir=arguments.out.parent) as scratch, zipfile.ZipFile(sys.argv[0]) as pack:
             pack.extractall(scratch)
-            result = _run(Path(scratch).resolve(), arguments.label, arguments.seconds)
+            manifest = json.loads(pack.read(MANIFEST))
+            result = _run(manifest, Path(scratch).resolve(), arguments.label, arguments.seconds)
             Path(scratch, "result.json").write_text(json.dumps(result))
             Path(scratch, "result.json").replace(arguments.out)
     except (UserError, OSError) as error:
         sys.exit(f"Error: {error}")
-    for timing in result["timings"]:
+    for slot, timing in zip(manifest["slots"], result["timings"], strict=True):
         outcome = timing["skipped"] or f"{np.median(np.concatenate(timing['samples_ms'])):.3g} ms"
-        print(f"{timing['model']}, {timing['runtime']}, {timing['precision']}: {outcome}")
+        print(f"{slot['title']}: {outcome}")

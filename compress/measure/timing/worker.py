@@ -9,7 +9,6 @@ import random
 import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -42,7 +41,7 @@ def _peak_bytes(artefact: Artefact) -> int:
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
     before = high_water()
-    artefact.load().run(_images(artefact))
+    artefact.load().timed_call(_images(artefact))()
     return high_water() - before
 
 
@@ -59,7 +58,7 @@ def work(artefacts: list[Artefact], seconds: float, memory: bool) -> list[dict[s
                     answer["peak_bytes"] = child.submit(_peak_bytes, artefact).result()
     # Where a model lands in memory sways its speed a little, so that too differs from process to process.
     engines = {number: artefacts[number].load() for number in random.sample(range(len(artefacts)), len(artefacts))}
-    calls = [partial(engines[number].run, _images(artefact)) for number, artefact in enumerate(artefacts)]
+    calls = [engines[number].timed_call(_images(artefact)) for number, artefact in enumerate(artefacts)]
     gc.disable()
     for number, samples in enumerate(interleave(calls, seconds)):
         answers[number] |= {"samples_ms": samples, "precision_used": engines[number].precision}

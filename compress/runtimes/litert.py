@@ -1,0 +1,168 @@
+"""LiteRT with XNNPACK. Its models take and return maps channels-last, and in int8 already rounded."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter
+
+from compress.runtimes.artefact import Artefact, Engine
+from compress.runtimes.layers import weighted
+
+if TYPE_CHECKING:
+    from compress.runtimes.base import Job
+    from compress.runtimes.reference import Run
+
+SIGNATURE, INPUT = "serving_default", "args_0"  # as the converter names them
+_silencing = threading.RLock()
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """LiteRT logs straight to the file descriptor, and its quantiser draws bars. What fails raises."""
+    with _silencing, Path(os.devnull).open("w") as nowhere, contextlib.redirect_stderr(io.StringIO()):
+        if sys.__stderr__:
+            sys.__stderr__.flush()
+        original = os.dup(2)
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(original, 2)
+            os.close(original)
+
+
+def _channels_last(images: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(images.transpose(0, 2, 3, 1))
+
+
+def _to_litert(images: np.ndarray, details: dict[str, Any]) -> np.ndarray:
+    step, zero = details["quantization"]
+    if step:
+        images = np.clip(np.rint(images / step) + zero, -128, 127).astype(np.int8)
+    return _channels_last(images)
+
+
+def _from_litert(output: np.ndarray, details: dict[str, Any]) -> np.ndarray:
+    step, zero = details["quantization"]
+    if step:
+        output = (output.astype(np.float32) - zero) * step
+    return np.ascontiguousarray(output.transpose(0, 3, 1, 2)) if output.ndim == 4 else np.asarray(output)
+
+
+def engine(model: bytes, threads: int) -> Engine:
+    local = threading.local()
+
+    def interpreter() -> Interpreter:
+        """One for each calling thread. XNNPACK is its default delegate."""
+        if not hasattr(local, "interpreter"):
+            with _silenced():
+                opened = Interpreter(
+                    model_content=model, num_threads=threads, experimental_default_delegate_latest_features=True
+                )
+                opened.allocate_tensors()
+            local.interpreter = opened
+        return local.interpreter
+
+    (source,) = interpreter().get_input_details()
+    by_name = interpreter().get_signature_runner().get_output_details()
+    sinks = [by_name[f"output_{place}"] for place in range(len(by_name))]
+
+    def invoke(prepared: np.ndarray) -> list[np.ndarray]:
+        own = interpreter()
+        own.set_tensor(source["index"], prepared)
+        own.invoke()
+        return [own.get_tensor(sink["index"]) for sink in sinks]
+
+    def run(images: np.ndarray) -> list[np.ndarray]:
+        return list(map(_from_litert, invoke(_to_litert(images, source)), sinks))
+
+    quantised = any(tensor["quantization_parameters"]["scales"].size for tensor in interpreter().get_tensor_details())
+    return Engine(run, "int8" if quantised else "fp32", lambda images: partial(invoke, _to_litert(images, source)))
+
+
+def load(artefact: Artefact) -> Engine:
+    return engine(Path(artefact.path).read_bytes(), artefact.threads)
+
+
+def _saved(job: Job, model: bytes) -> Artefact:
+    path = job.new_path(".tflite")
+    path.write_bytes(model)
+    return job.artefact(__name__, path)
+
+
+def build(job: Job) -> Artefact:
+    from compress.runtimes.tflite_source import converted
+
+    return _saved(job, converted(job))
+
+
+def _nonzero(limits: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Any range holds a tensor of zeros, such as a new gate. XNNPACK refuses to add one with a minute range."""
+    low, high = limits["min"], limits["max"]
+    return {"min": low, "max": high} if low.any() or high.any() else {"min": low - 1, "max": high + 1}
+
+
+class Quantiser:
+    """ai-edge-quantizer's static recipe. An int8 node writes int8, so a tensor in float needs its writer in float."""
+
+    def __init__(self, job: Job) -> None:
+        from compress.runtimes.tflite_layers import TfliteLayers
+        from compress.runtimes.tflite_source import converted
+
+        self.job, self.layers = job, TfliteLayers(converted(job))
+        self._calibrations: dict[bool, dict[str, Any]] = {}
+        self.has_remedy = not job.returns_maps
+
+    def _ranges(self, careful: bool) -> dict[str, Any]:
+        """Each tensor's extremes. `careful` takes their moving average, which a few outliers do not widen."""
+        from ai_edge_quantizer import calibrator, recipe, recipe_manager
+        from ai_edge_quantizer.utils import qsv_utils
+
+        if careful not in self._calibrations:
+            assert self.job.calibration is not None
+            feeds = [{INPUT: _channels_last(batch)} for batch in self.job.batches(self.job.calibration)]
+            everything = recipe_manager.RecipeManager()
+            everything.load_quantization_recipe(recipe.static_wi8_ai8())
+            observer = calibrator.Calibrator(
+                self.layers.content,
+                num_threads=1,
+                mode=calibrator.CalibrationMode.CALIBRATION_PROFILER_BASED,
+                qsv_update_func=qsv_utils.moving_average_update if careful else qsv_utils.min_max_update,
+            )
+            observer.calibrate({SIGNATURE: feeds}, everything)
+            self._calibrations[careful] = observer.get_model_qsvs()
+        return self._calibrations[careful]
+
+    def build(self, float_layers: frozenset[str], careful: bool = False) -> tuple[Artefact, list[str]]:
+        from ai_edge_quantizer import qtyping, quantizer, recipe
+
+        spared = self.layers.touching(float_layers, writers=True)
+        if self.layers.spares_all(spared):
+            return build(self.job), weighted(spared)
+        tool = quantizer.Quantizer(self.layers.content, recipe.static_wi8_ai8())
+        # A recipe knows a node by the tensors that it writes, each followed by a semicolon.
+        if tensors := self.layers.tensors_of(float_layers).union(*(node.outputs for node in spared)):
+            tool.update_quantization_recipe(
+                f"(^|;)({'|'.join(map(re.escape, sorted(tensors)))});",
+                qtyping.TFLOperationName.ALL_SUPPORTED,
+                algorithm_key=quantizer.AlgorithmName.NO_QUANTIZE,
+            )
+        with _silenced():
+            ranges = {tensor: _nonzero(limits) for tensor, limits in self._ranges(careful).items()}
+            result = tool.quantize(ranges, enable_progress_report=False)
+        return _saved(self.job, bytes(result.quantized_model)), weighted(spared)
+
+    def trials(self, artefact: Artefact) -> Iterator[tuple[str, Run]]:
+        for layer, model in self.layers.each_rounded(Path(artefact.path).read_bytes()):
+            yield layer, engine(model, self.job.threads).run
