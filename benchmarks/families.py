@@ -65,7 +65,7 @@ class _Sketching(TorchFunctionMode):
         tensor = args[0] if args else kwargs.get("tensor")
         if name.endswith("_") and not name.endswith("__") and isinstance(tensor, Tensor) and tensor.is_meta:
             return tensor
-        if name in ("linspace", "arange"):  # some constructors read these values
+        if name in ("linspace", "arange", "tensor"):  # some constructors read these values
             kwargs.setdefault("device", "cpu")
         self.products += name in PRODUCTS
         if name == "conv2d":
@@ -88,7 +88,7 @@ def _sketch(name: str, most: float = math.inf) -> nn.Module | None:
     create = timm.create_model if zoo == "timm" else torchvision_models.get_model
     stop_early = register_module_parameter_registration_hook(add)
     with stop_early, torch.device("meta"), _Sketching(), contextlib.suppress(OverflowError):
-        return create(member).eval()
+        return create(member)
     return None
 
 
@@ -102,9 +102,10 @@ def representative(members: list[str]) -> dict[str, Any]:
     name, model = chosen
     for side in SIDES:
         with contextlib.suppress(RuntimeError, AssertionError, ValueError), torch.no_grad(), _Sketching() as seen:
-            model(torch.empty(1, 3, side, side, device="meta"))
+            model(torch.empty(2, 3, side, side, device="meta"))  # in training mode, which sets its statistics
             return {"model": name, "side": side if seen.windows >= LEAST_WINDOWS and not seen.products else None}
-    return {"model": name, "side": None, "unclassified": True}
+    assert seen.products, f"{name} runs at none of the sizes"
+    return {"model": name, "side": None}
 
 
 def prunes(model: nn.Module, example: Tensor) -> str:

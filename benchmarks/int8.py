@@ -1,7 +1,7 @@
 """What int8 costs each runtime in accuracy, and what leaving layers in float to keep it costs in time."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from torch import nn
@@ -19,19 +19,21 @@ from compress.runtimes.base import Job
 from compress.tasks.base import Task
 
 NOTES = [
-    '"Plain" is the same runtime with every layer that it can in int8, and its default ranges.',
+    '"Plain" is the same runtime with every layer that it can in int8, and no remedy tried.',
     "The SQNR is on the calibration images that were held apart. The other columns are on the scored images.",
     "Speeds are against the same runtime, side by side, on one thread at batch 1.",
 ]
 
 
-def rows(model: nn.Module, corpus: Corpus, task: Task, seconds: float) -> Iterator[dict[str, Cell | str]]:
+def rows(
+    model: nn.Module, corpus: Corpus, task: Task, chosen: Sequence[str], seconds: float
+) -> Iterator[dict[str, Cell | str]]:
     card, example, images = card_of(model), example_for(model), corpus.quantisation_images(model)
     original, labels = score_of(model, task), task.predict(model)
-    for runtime in runtimes.default_peers():
+    for runtime in chosen:
         with tempfile.TemporaryDirectory() as folder:
             job = Job(model, example, Path(folder), calibration=images)
-            plain_job = Job(model, example, Path(folder), calibration=images, keep_answers=False)
+            plain_job = job.changed(keep_answers=False, artefacts={})
             fp32, kept = (runtimes.build(job, runtime, precision) for precision in ("fp32", "int8"))
             plain = runtimes.build(plain_job, runtime, "int8")
             run = job.compiled(runtime, kept)
@@ -63,13 +65,14 @@ def main() -> None:
     parser.add_argument("models", nargs="+", help="trained models' folders")
     parser.add_argument("--data", required=True)
     parser.add_argument("--split", help="by default the held-out one")
-    parser.add_argument("--seconds", type=float, default=session.DEFAULT_SECONDS, help="for each row's timing")
+    parser.add_argument("--runtimes", nargs="+", default=runtimes.default_peers())
+    parser.add_argument("--seconds", type=float, default=3, help="for each row's timing")
     arguments = parser.parse_args()
     corpus, records = Corpus(arguments.data), list[dict[str, Cell | str]]()
     split = arguments.split or corpus.dataset.held_out
     for model in map(compress.load, arguments.models):
         task = corpus.task(model, split)
-        records += rows(model, corpus, task, arguments.seconds)
+        records += rows(model, corpus, task, arguments.runtimes, arguments.seconds)
     answer = f"On the {len(task):,} {split} images of {corpus.dataset.name}."
     common.publish(arguments.out, "int8 against fp32", answer, Table.of("int8", "int8", records, NOTES, keys=2))
 

@@ -18,10 +18,10 @@ class Layers:
     """A layer is a node with weights, and the tensors that lead to it from the layers before."""
 
     def __init__(self, nodes: Sequence[Node], image: str, outputs: Iterable[str]) -> None:
-        self.nodes, varying = nodes, {image}
+        self.nodes, self.varying = nodes, {image}  # the tensors that depend on the image
         for node in nodes:
-            if varying.intersection(node.inputs):
-                varying.update(node.outputs)
+            if self.varying.intersection(node.inputs):
+                self.varying.update(node.outputs)
 
         layer_of = dict.fromkeys(outputs, TAIL)
         for node in reversed(nodes):  # so a tensor ends up with its earliest reader
@@ -29,7 +29,7 @@ class Layers:
             layer_of |= dict.fromkeys(node.inputs, layer)
         self.tensors: dict[str, set[str]] = defaultdict(set)
         for tensor, layer in reversed(layer_of.items()):
-            if tensor in varying:
+            if tensor in self.varying:
                 self.tensors[layer].add(tensor)
 
     def tensors_of(self, layers: Iterable[str]) -> set[str]:

@@ -22,6 +22,7 @@ from compress.runtimes.layers import weighted
 if TYPE_CHECKING:
     from compress.runtimes.base import Job
     from compress.runtimes.reference import Run
+    from compress.runtimes.tflite_layers import Ranges
 
 SIGNATURE, INPUT = "serving_default", "args_0"  # as the converter names them
 _silencing = threading.RLock()
@@ -107,12 +108,6 @@ def build(job: Job) -> Artefact:
     return _saved(job, converted(job))
 
 
-def _nonzero(limits: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Any range holds a tensor of zeros, such as a new gate. XNNPACK refuses to add one with a minute range."""
-    low, high = limits["min"], limits["max"]
-    return {"min": low, "max": high} if low.any() or high.any() else {"min": low - 1, "max": high + 1}
-
-
 class Quantiser:
     """ai-edge-quantizer's static recipe. An int8 node writes int8, so a tensor in float needs its writer in float."""
 
@@ -121,10 +116,11 @@ class Quantiser:
         from compress.runtimes.tflite_source import converted
 
         self.job, self.layers = job, TfliteLayers(converted(job))
-        self._calibrations: dict[bool, dict[str, Any]] = {}
+        self._calibrations: dict[bool, Ranges] = {}
+        self._built_with: dict[str, Ranges] = {}  # by the artefact's path
         self.has_remedy = not job.returns_maps
 
-    def _ranges(self, careful: bool) -> dict[str, Any]:
+    def _ranges(self, careful: bool) -> Ranges:
         """Each tensor's extremes. `careful` takes their moving average, which a few outliers do not widen."""
         from ai_edge_quantizer import calibrator, recipe, recipe_manager
         from ai_edge_quantizer.utils import qsv_utils
@@ -134,14 +130,18 @@ class Quantiser:
             feeds = [{INPUT: _channels_last(batch)} for batch in self.job.batches(self.job.calibration)]
             everything = recipe_manager.RecipeManager()
             everything.load_quantization_recipe(recipe.static_wi8_ai8())
-            observer = calibrator.Calibrator(
-                self.layers.content,
-                num_threads=1,
-                mode=calibrator.CalibrationMode.CALIBRATION_PROFILER_BASED,
-                qsv_update_func=qsv_utils.moving_average_update if careful else qsv_utils.min_max_update,
-            )
-            observer.calibrate({SIGNATURE: feeds}, everything)
-            self._calibrations[careful] = observer.get_model_qsvs()
+            with _silenced():
+                observer = calibrator.Calibrator(
+                    self.layers.content,
+                    num_threads=1,
+                    mode=calibrator.CalibrationMode.CALIBRATION_PROFILER_BASED,
+                    qsv_update_func=qsv_utils.moving_average_update if careful else qsv_utils.min_max_update,
+                )
+                observer.calibrate({SIGNATURE: feeds}, everything)
+            self._calibrations[careful] = {
+                tensor: (min(seen["min"].item(), 0.0), max(seen["max"].item(), 0.0))
+                for tensor, seen in observer.get_model_qsvs().items()
+            }
         return self._calibrations[careful]
 
     def build(self, float_layers: frozenset[str], careful: bool = False) -> tuple[Artefact, list[str]]:
@@ -158,11 +158,17 @@ class Quantiser:
                 qtyping.TFLOperationName.ALL_SUPPORTED,
                 algorithm_key=quantizer.AlgorithmName.NO_QUANTIZE,
             )
+        ranges = self._ranges(careful)
+        limits = {
+            tensor: {"min": np.array([low], np.float32), "max": np.array([high], np.float32)}
+            for tensor, (low, high) in self.layers.widened_for_xnnpack(ranges, spared).items()
+        }
         with _silenced():
-            ranges = {tensor: _nonzero(limits) for tensor, limits in self._ranges(careful).items()}
-            result = tool.quantize(ranges, enable_progress_report=False)
-        return _saved(self.job, bytes(result.quantized_model)), weighted(spared)
+            model = tool.quantize(limits, enable_progress_report=False).quantized_model
+        artefact = _saved(self.job, bytes(model))
+        self._built_with[artefact.path] = ranges
+        return artefact, weighted(spared)
 
     def trials(self, artefact: Artefact) -> Iterator[tuple[str, Run]]:
-        for layer, model in self.layers.each_rounded(Path(artefact.path).read_bytes()):
-            yield layer, engine(model, self.job.threads).run
+        for layer in list(self.layers.tensors):
+            yield layer, engine(self.layers.rounded(layer, self._built_with[artefact.path]), self.job.threads).run

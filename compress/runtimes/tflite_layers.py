@@ -1,7 +1,7 @@
 """The layers of a .tflite model, and the model with one of them rounded."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,26 +12,27 @@ from compress.runtimes.layers import Layers, Node
 
 # Each takes its filters as its second input. This is the axis along which they have a scale each.
 FILTER_AXES = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "TRANSPOSE_CONV": 0, "FULLY_CONNECTED": 0}
+MOST_RESCALE = 128  # from a layer's integer sums to its output. XNNPACK takes less than 256
+
+Ranges = dict[str, tuple[float, float]]  # each activation's least and greatest value, with zero between them
 
 
 def _module_path(tensor: str) -> str:
     """The converter names a tensor `package.Class_attribute/...;`, after the modules around it, outermost first."""
     scopes = tensor.partition(";")[0].split("/")[2:]  # less the channels-last wrapper, and the model itself
-    return ".".join(scope.rpartition(".")[2].partition("_")[2] for scope in scopes)
+    return ".".join(scope.rpartition(".")[2].partition("_")[2] for scope in scopes) or "model"
 
 
 def _serialised(model: schema.ModelT) -> bytes:
     return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
 
 
-def _int8_limits(content: bytes) -> dict[str, tuple[float, float]]:
-    """The least and the greatest value that each quantised activation can take."""
-    limits = {}
-    for tensor in flatbuffer_utils.read_model_from_bytearray(content).subgraphs[0].tensors:
-        if tensor.type == schema.TensorType.INT8 and tensor.quantization and tensor.quantization.scale is not None:
-            step, zero = float(tensor.quantization.scale[0]), int(tensor.quantization.zeroPoint[0])
-            limits[tensor.name.decode()] = step * (-128 - zero), step * (127 - zero)
-    return limits
+def _filters(model: schema.ModelT, op: schema.OperatorT) -> np.ndarray | None:
+    if flatbuffer_utils.opcode_to_name(model, op.opcodeIndex) not in FILTER_AXES:
+        return None
+    tensor = model.subgraphs[0].tensors[op.inputs[1]]
+    data = model.buffers[tensor.buffer].data
+    return None if data is None else np.frombuffer(data, np.float32).reshape(tensor.shape)
 
 
 class TfliteLayers(Layers):
@@ -48,35 +49,45 @@ class TfliteLayers(Layers):
         def named(numbers: Any) -> list[str]:
             return [names[number] for number in numbers if number >= 0]  # an absent input is -1
 
-        nodes = []
+        nodes, self._filter_steps = [], {}
         for op in graph.operators:
-            kind = flatbuffer_utils.opcode_to_name(model, op.opcodeIndex)
-            has_filters = kind in FILTER_AXES and model.buffers[graph.tensors[op.inputs[1]].buffer].data is not None
-            nodes.append(Node(names[op.outputs[0]], has_filters, named(op.inputs), named(op.outputs)))
+            name, filters = names[op.outputs[0]], _filters(model, op)
+            nodes.append(Node(name, filters is not None, named(op.inputs), named(op.outputs)))
+            if filters is not None:
+                self._filter_steps[name] = float(np.abs(filters).max()) / 127
         super().__init__(nodes, names[graph.inputs[0]], named(graph.outputs))
 
-    def _rounded(self, layer: str, limits: Mapping[str, tuple[float, float]]) -> bytes:
+    def widened_for_xnnpack(self, ranges: Ranges, spared: Sequence[Node]) -> Ranges:
+        """XNNPACK refuses a node whose tensors' steps are too far apart. Neither change here loses anything."""
+        # Any range holds a tensor of zeros, such as a new gate.
+        widened = {tensor: limits if any(limits) else (-1.0, 1.0) for tensor, limits in ranges.items()}
+        for node in self.nodes:
+            if node.weighted and node not in spared:
+                # An output needs no step far finer than that of the integer sums that it is made from.
+                widest_input = max((np.ptp(widened[tensor]) for tensor in self.varying & set(node.inputs)), default=0)
+                least = widest_input * self._filter_steps[node.name] / MOST_RESCALE
+                low, high = widened[node.name]
+                factor = max(1.0, least / (high - low))
+                widened[node.name] = low * factor, high * factor
+        return widened
+
+    def rounded(self, layer: str, ranges: Ranges) -> bytes:
+        """The fp32 model in which this layer alone is rounded as in int8."""
         model = flatbuffer_utils.read_model_from_bytearray(self.content)
         graph = model.subgraphs[0]
         for node, op in zip(self.nodes, graph.operators, strict=True):
             if node.name == layer:
                 _round_filters(model, op)
         for number, tensor in enumerate(list(graph.tensors)):
-            if (name := tensor.name.decode()) in self.tensors[layer] and name in limits:
-                _round_activation(model, number, *limits[name])
+            if (name := tensor.name.decode()) in self.tensors[layer] and any(ranges.get(name, ())):
+                _round_activation(model, number, *ranges[name])
         return _serialised(model)
-
-    def each_rounded(self, quantised: bytes) -> Iterator[tuple[str, bytes]]:
-        """Each layer's name, with the fp32 model in which that layer alone is rounded as it is in `quantised`."""
-        limits = _int8_limits(quantised)
-        for layer in list(self.tensors):
-            yield layer, self._rounded(layer, limits)
 
 
 def _round_filters(model: schema.ModelT, op: schema.OperatorT) -> None:
-    tensor = model.subgraphs[0].tensors[op.inputs[1]]
-    buffer, axis = model.buffers[tensor.buffer], FILTER_AXES[flatbuffer_utils.opcode_to_name(model, op.opcodeIndex)]
-    values = np.frombuffer(buffer.data, np.float32).reshape(tensor.shape)
+    values, axis = _filters(model, op), FILTER_AXES[flatbuffer_utils.opcode_to_name(model, op.opcodeIndex)]
+    assert values is not None
+    buffer = model.buffers[model.subgraphs[0].tensors[op.inputs[1]].buffer]
     others = tuple(other for other in range(values.ndim) if other != axis)
     step = np.abs(values).max(others, keepdims=True).clip(1e-20) / 127
     buffer.data = (np.rint(values / step) * step).ravel().view(np.uint8)

@@ -105,7 +105,8 @@ def test_only_the_layers_that_cost_the_answers_stay_in_float(tmp_path):
     assert decibels(job.compiled("litert", runtimes.build(job, "litert", "int8"))(fresh), model(fresh)) < 6
     run = compress.compile(model, X, "litert", "int8", calibration=[images])
     assert run.precision == "int8" and decibels(run(fresh), model(fresh)) > 15
-    assert len(run.agreement.float_layers) == 2  # the outlier's writer and its reader
+    spared = {name.partition(":")[0] for name in run.agreement.float_layers}  # each is named after its fused ReLU
+    assert {"3", "5"} <= spared and not spared & {"1", "7", "9"}
 
 
 def test_a_described_model_runs_by_its_own_names_and_holds_its_card(job):
