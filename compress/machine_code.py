@@ -1,19 +1,15 @@
 """Object code for generated kernels, through a cache on disk. It needs Halide."""
 
-import contextlib
 import hashlib
 import re
-import tempfile
-from collections.abc import Callable
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
 import halide as hl
-import platformdirs
 from llvmlite import binding as llvm
 
-from compress.files import write_bytes
+from compress.cache import cached
 from compress.machine import instruction_sets
 
 llvm.initialize_all_targets()
@@ -55,21 +51,6 @@ def symbol_for(generator: str, *description: object) -> str:
     return "compress_" + hashlib.sha256(repr(content).encode()).hexdigest()[:24]
 
 
-def cached(name: str, emit: Callable[[str], object]) -> bytes:
-    """An entry starts with the digest of the rest, and is made again if that does not match."""
-    path = platformdirs.user_cache_path("compress") / "kernels" / name
-    with contextlib.suppress(OSError):
-        entry = path.read_bytes()
-        if hashlib.sha256(name.encode() + entry[32:]).digest() == entry[:32]:
-            return entry[32:]
-    with tempfile.TemporaryDirectory() as folder:
-        emit(f"{folder}/code.o")
-        code = Path(folder, "code.o").read_bytes()
-    with contextlib.suppress(OSError):  # a read-only home costs time, and nothing else
-        write_bytes(path, hashlib.sha256(name.encode() + code).digest() + code)
-    return code
-
-
 def assemble(assembly: str, cpu: str = "") -> bytes:
     """LLVM's assembly as object code. `cpu` replaces any that the functions name."""
     module = llvm.parse_assembly(
@@ -82,4 +63,4 @@ def assemble(assembly: str, cpu: str = "") -> bytes:
 def runtime_object(target: str) -> bytes:
     """Halide's allocator and thread pool."""
     name = f"compress_runtime_{hashlib.sha256((version('halide') + target).encode()).hexdigest()[:24]}"
-    return cached(name, lambda path: hl.compile_standalone_runtime(path, hl.Target(target)))
+    return cached("kernels", name, lambda path: hl.compile_standalone_runtime(path, hl.Target(target)))

@@ -7,6 +7,7 @@ import torch
 
 from compress.commands import main
 from compress.measure.timing import session
+from compress.runtimes import RUNTIMES
 
 # Kernels are shared between the tests of one run, and kept out of the user's own cache.
 _cache = tempfile.TemporaryDirectory()
@@ -20,6 +21,7 @@ def _isolated(tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(session, "PROCESSES", range(2, 3))  # tests check what is measured, and never how fast
+    monkeypatch.setitem(RUNTIMES, "litert", RUNTIMES["litert"]._replace(default=False))  # converting takes seconds
 
 
 class Cli:

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import halide as hl
 
-from compress.machine_code import assemble, cached, symbol_for
+from compress.cache import cached
+from compress.machine_code import assemble, symbol_for
 from compress.runtimes.native.node import Node
 from compress.runtimes.native.pipeline import Layout, Pipeline
 from compress.runtimes.native.strips import schedule
@@ -43,4 +44,4 @@ def kernel_object(name: str, layout: Layout) -> bytes:
         else:
             pipeline.output.compile_to_object(path, pipeline.arguments, name, hl.Target(bare))
 
-    return cached(name, emit)
+    return cached("kernels", name, emit)

@@ -15,8 +15,9 @@ import torch
 from llvmlite import binding as llvm
 from torch import Tensor
 
+from compress.cache import cached
 from compress.jit import link_objects
-from compress.machine_code import assemble, cached, host_target, runtime_object, symbol_for
+from compress.machine_code import assemble, host_target, runtime_object, symbol_for
 
 TARGET = host_target()
 Definition = tuple[Sequence[Any], Sequence[hl.Func]]  # a pipeline's arguments and outputs
@@ -99,7 +100,7 @@ def kernel(define: Callable[..., Definition]) -> Callable[..., Callable[..., Non
             target = hl.Target(f"{TARGET.to_string()}-no_runtime-no_bounds_query-large_buffers")
             hl.Pipeline(list(outputs)).compile_to_object(path, list(arguments), name, target)
 
-        objects = cached(name, emit), assemble(f'target triple = "{llvm.get_process_triple()}"{_PARALLEL}')
+        objects = cached("kernels", name, emit), assemble(f'target triple = "{llvm.get_process_triple()}"{_PARALLEL}')
         address = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, c_void_p).value or 0
         library = link_objects(runtime_object(TARGET.to_string()), objects, [name], torch_parallel_for=address)
         function = ctypes.CFUNCTYPE(c_int32)(library[name])
