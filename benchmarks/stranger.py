@@ -10,8 +10,11 @@ import compress
 from benchmarks import common
 from compress.card import card_of, example_for, preprocess_of, set_card
 from compress.commands import main as command
+from compress.files import write_bytes
 from compress.measure.corpus import Corpus
 from compress.report.table import Table, number
+
+HELD_OUT = 40  # one in so many of the training images measures the agreement
 
 # The network and its weights, without the card or the attributes by which the product knows TCPD.
 FACTORY = """
@@ -43,10 +46,10 @@ def compressed(folder: Path, corpus: Corpus, macs: float, epochs: int) -> nn.Mod
     with tempfile.TemporaryDirectory() as scratch:
         factory, images, out = Path(scratch, "detector.py"), Path(scratch, "images"), Path(scratch, "small")
         factory.write_text(FACTORY.format(folder=str(folder)))
-        images.mkdir()
         for place, sample in enumerate(corpus.dataset.split("train")):
             assert isinstance(sample.image, Path)
-            (images / f"{place}{sample.image.suffix}").write_bytes(sample.image.read_bytes())
+            split = "train" if place % HELD_OUT else "val"
+            write_bytes(images / split / f"{place}{sample.image.suffix}", sample.image.read_bytes())
         options = {"model": f"{factory}:detector", "size": f"{height}x{width}", "method": "l1", "macs": macs}
         options |= {"data": images, "epochs": epochs, "runtime": "onnxruntime", "seconds": 1, "out": out}
         try:

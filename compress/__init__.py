@@ -16,6 +16,7 @@ _HOMES = {
     "save": "store.folder",
     "load": "store.folder",
     "compile": "runtimes",
+    "bench": "workflows.bench",
     "export": "deploy.export",
     "decode": "tasks.centres",
 }

@@ -27,18 +27,15 @@ def bench(
     """
     out = o.free_path(out, "bench.json")
 
-    from compress.measure.entries import describe
-    from compress.measure.latency import result_of, time_models
     from compress.report import tables
     from compress.report.analysis import Analysis
     from compress.report.as_json import as_json
     from compress.store import results
+    from compress.workflows.bench import measure
 
     settings = timing.bench(runtime, precision, data, batch=batch, avx2=avx2)
-    corpus = o.open_corpus(data)
-    opened = network.open_all(models, corpus)
-    entries, protocol = describe(opened, corpus)
-    analysis = Analysis(result_of(entries, time_models(opened, settings, corpus), settings, protocol))
+    corpus = network.corpus(models[0], data) if data else None
+    analysis = Analysis(measure(network.open_all(models, corpus), settings, corpus))
     results.write(out, analysis.result)
     parts = *tables.summary(analysis), tables.latency({"": analysis})
     emit(json, as_json(analysis) | {"out": out}, tables.conditions(analysis), *parts, f"Saved to {out}")

@@ -12,39 +12,31 @@ def evaluate(
     data: o.Data,
     split: Annotated[str | None, Option(help="train, val or test. By default test, else val.")] = None,
     runtime: o.Runtime = None,
-    precision: o.Precision = "fp32",
+    precision: Annotated[
+        str | None, Option(help="fp32 or int8. By default the one that a search chose, else fp32.")
+    ] = None,
+    original: Annotated[
+        str | None, Option(metavar="MODEL", help="Score agreement with this model, not labels.")
+    ] = None,
     *,
     network: ModelOptions,
     json: o.Json = False,
 ) -> None:
-    """Score a model: top-1 and top-5, or mAP."""
+    """Score a model: top-1 and top-5, mAP, or agreement with an original."""
     from compress import runtimes
-    from compress.card import card_of, example_for
-    from compress.console import say
-    from compress.measure.corpus import Corpus
+    from compress.card import card_of
     from compress.report.tables import scores
-    from compress.runtimes.base import Unsupported
-    from compress.workflows.network import name_classes
-    from compress.workflows.survey import headline, totals
+    from compress.store.folder import calibration_of
+    from compress.workflows.evaluate import evaluate as score
+    from compress.workflows.survey import headline
 
-    runtimes.check_settings([runtime] if runtime else [], [precision], calibrated=True)
-    corpus = Corpus(data)
+    runtimes.check_settings([runtime] if runtime else [], [precision] if precision else [], calibrated=True)
+    corpus = network.corpus(model, data)
     opened = network.open(model, corpus)
-    name_classes(opened, corpus.dataset, retrain=False)
-    if card_of(opened).trained != "all":
-        say("This model is not trained on these classes, so expect the scores of chance.")
-    split = split or corpus.dataset.held_out
-    task, images = corpus.task(opened, split), [corpus.quantisation_images(opened)] if precision == "int8" else None
-    try:
-        compiled = runtimes.compile(opened, example_for(opened), runtime, precision, calibration=images)
-    except Unsupported as error:
-        if runtime:
-            raise
-        say(f"{str(error).partition('. ')[0]}, so it is scored on onnxruntime.")
-        compiled = runtimes.compile(opened, example_for(opened), "onnxruntime", precision, calibration=images)
-    found, name = task.score(task.predict(compiled)), corpus.dataset.name
-    facts = totals(opened) | found | {"data": name, "split": split, "images": len(task)}
-    facts |= {"runtime": compiled.runtime, "precision": compiled.precision}
-    facts["agreement"] = compiled.agreement._asdict() if compiled.agreement else None
-    title = f"On {len(task):,} {split} images of {name}, with {compiled.runtime} in {compiled.precision}"
-    emit(json, facts, headline(facts), scores(found, title))
+    reference = None if original is None else network.open_original(original, opened)
+    precision = precision or card_of(opened).precision
+    facts, found = score(
+        opened, corpus, split, runtime, precision, original=reference, calibration=calibration_of(model)
+    )
+    title = "On {images:,} {split} images of {data}, with {runtime} in {precision}".format_map(facts)
+    emit(json, facts | found, headline(facts), scores(found, title))

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from compress.commands.options import Threads, claims, given, split
+from compress.commands.options import FromScratch, Threads, claims, given, split
 
 if TYPE_CHECKING:
     from torch import nn
 
     from compress.measure.corpus import Corpus
-    from compress.measure.latency import Bench
+    from compress.measure.latency import TimingConfig
+    from compress.workflows.network import Network
     from compress.workflows.single import TrainingConfig
 
 
@@ -56,18 +57,28 @@ class ModelOptions:
     def settings(self) -> dict[str, Any]:
         return given(**asdict(self) | {"trust_code": None})
 
-    def open(self, name: str | None, corpus: "Corpus | None" = None, seed: int | None = None) -> "nn.Module":
-        import torch
-
+    def _network(self, name: str | None) -> "Network":
         from compress.files import validate
-        from compress.training.process import tune_for_training
         from compress.workflows.network import Network
 
-        tune_for_training()
-        network = validate(Network, self.settings() | {"model": name}, "The model")
-        model = network.open(corpus.dataset if corpus else None, seed=seed or 0, trust_code=self.trust_code)
-        torch.manual_seed(seed or 0)  # for the weights that a swap draws
-        return model
+        return validate(Network, self.settings() | {"model": name}, "The model")
+
+    def corpus(self, name: str | None, data: str) -> "Corpus":
+        return self._network(name).corpus(data, trust_code=self.trust_code)
+
+    def open(self, name: str | None, corpus: "Corpus | None" = None, seed: int | None = None) -> "nn.Module":
+        return self._network(name).open(corpus.dataset if corpus else None, seed=seed or 0, trust_code=self.trust_code)
+
+    def open_original(self, name: str, model: "nn.Module") -> "nn.Module":
+        """What `model` was made from. Unless it is a folder, it takes the same input."""
+        from compress.card import preprocess_of
+        from compress.workflows.network import is_folder
+
+        if is_folder(name):
+            return ModelOptions(trust_code=self.trust_code).open(name)
+        own = preprocess_of(model)
+        same_input = {"size": "x".join(map(str, own.size)), "mean": own.mean, "std": own.std}
+        return self._network(name).model_copy(update=same_input).open()
 
     def open_all(self, names: list[str], corpus: "Corpus | None") -> "dict[str, nn.Module]":
         """By the names that tables give them. Among names, a folder keeps its own classes, weights and form."""
@@ -86,6 +97,28 @@ class ModelOptions:
 
 
 @dataclass(frozen=True)
+class MethodOptions:
+    """The methods' own options cannot be listed without importing PyTorch. --set reaches those that have no flag."""
+
+    layers: Annotated[list[str] | None, Option(help="auto (the default), expand, project, all or name globs.")] = None
+    macs: Annotated[
+        float | None, Option(help="l1, prune, width: the share of MACs to keep. By default ghost-pe's.")
+    ] = None
+    cheap_kernel: Annotated[int | None, Option(help="Ghost blocks: 1 (the default), 3 or 5.")] = None
+    gate_offset: Annotated[float | None, Option(help="Added to the gate. By default 1 from scratch, else 0.")] = None
+    groups: Annotated[int | None, Option(help="Micro: the number of groups. By default 2.")] = None
+    reduction: Annotated[float | None, Option(help="Micro: input width over hidden width. By default 2.")] = None
+    scale: Annotated[float | None, Option(help="resize: the share of each side to keep. By default 0.75.")] = None
+    blocks: Annotated[float | None, Option(help="drop: the share of residual blocks to remove. By default 0.5.")] = None
+    from_scratch: FromScratch = None
+    others: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any option of a method.")] = None
+
+    def settings(self) -> dict[str, Any]:
+        pairs = (text.partition("=") for text in self.others or ())
+        return given(**asdict(self) | {"others": None}) | {key.replace("-", "_"): value for key, _, value in pairs}
+
+
+@dataclass(frozen=True)
 class TrainingOptions:
     recipe: Annotated[str | None, Option(help="default or paper.")] = None
     epochs: Annotated[int | None, Option(min=0, help="By default the recipe's.")] = None
@@ -99,7 +132,9 @@ class TrainingOptions:
     def joined(self) -> AbstractContextManager[None]:
         """The block that trains: on the chosen device, and under torchrun in every process."""
         from compress.training import cluster
+        from compress.training.process import tune_for_training
 
+        tune_for_training()
         return cluster.joined(self.device or "auto")
 
     def changes(self) -> dict[str, Any]:
@@ -129,10 +164,10 @@ class TimingOptions:
 
     def bench(
         self, runtimes: list[str] | None, precisions: list[str] | None, data: str | None, **defaults: Any
-    ) -> "Bench":
+    ) -> "TimingConfig":
         from compress.files import validate
-        from compress.measure.latency import Bench
+        from compress.measure.latency import TimingConfig
 
-        bench = validate(Bench, given(**defaults) | self.settings(runtimes, precisions), "The timing")
+        bench = validate(TimingConfig, given(**defaults) | self.settings(runtimes, precisions), "The timing")
         bench.check(calibrated=data is not None)
         return bench

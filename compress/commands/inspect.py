@@ -1,6 +1,4 @@
-import tempfile
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
@@ -19,20 +17,13 @@ def inspect(
     json: o.Json = False,
 ) -> None:
     """Count each layer, and show which can be swapped."""
-    from compress import runtimes
-    from compress.card import example_for
-    from compress.graph.counts import fvcore_macs, thop_macs
     from compress.report import tables
     from compress.report.table import Table
-    from compress.workflows.survey import headline, layers, totals
+    from compress.workflows.survey import headline, kernel_profile, survey
 
-    corpus = o.open_corpus(data)
+    corpus = network.corpus(model, data) if data else None
     opened = network.open(model, corpus)
-    facts: dict[str, Any] = totals(opened) | {
-        "layers": layers(opened),
-        "thop_macs": thop_macs(opened, example_for(opened)),
-        "fvcore_macs": fvcore_macs(opened, example_for(opened)),
-    }
+    facts = survey(opened)
     conventions = ", ".join(f"{name} {value:,}" for name, value in facts["conventions"].items())
     fvcore = "" if facts["fvcore_macs"] is None else f", and fvcore {facts['fvcore_macs']:,}"
     parts: list[str | Table] = [
@@ -43,12 +34,7 @@ def inspect(
     if facts["uncounted"]:
         parts.append(f"Not counted, for want of a rule: {', '.join(facts['uncounted'])}.")
     if profile:
-        runtimes.require_native()
-        from compress.runtimes.native import profile as profiler
-
-        with tempfile.TemporaryDirectory() as folder:
-            job = TimingOptions().bench(None, [precision], data).job(opened, Path(folder), corpus)
-            kernels, peak = profiler.profile(job, precision), profiler.peak_macs_per_ms(job, precision)
+        kernels, peak = kernel_profile(opened, TimingOptions().bench(None, [precision], data), corpus)
         facts |= {"profile": [kernel.model_dump() for kernel in kernels], "peak_gmacs": peak / 1e6}
         parts.append(tables.profile(kernels, peak))
     emit(json, facts, *parts)

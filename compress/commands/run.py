@@ -12,7 +12,7 @@ def run(
     study: Annotated[Path | None, Argument(help="A study file, in TOML. Options override it.")] = None,
     model: o.ModelOption = None,
     data: o.MaybeData = None,
-    methods: Annotated[list[str] | None, Option(help="Such as ghost-pe,l1. By default all.")] = None,
+    methods: Annotated[list[str] | None, Option(help="Such as ghost-pe,l1. By default the papers' six.")] = None,
     original_epochs: Annotated[int | None, Option(min=0, help="Before the swap. By default --epochs.")] = None,
     seeds: Annotated[int | None, Option(min=1, help="Train each variant this many times.")] = None,
     from_scratch: o.FromScratch = None,

@@ -18,20 +18,19 @@ def train(
     """Train a model. Run again, it continues."""
     from compress.card import card_of
     from compress.graph.copying import copy_model
-    from compress.measure.corpus import Corpus
     from compress.report.tables import scores
     from compress.training import cluster
-    from compress.workflows.single import teach
+    from compress.workflows.single import train_model
     from compress.workflows.spec import folder_name
     from compress.workflows.survey import headline, totals
 
-    corpus = Corpus(data)
+    corpus = network.corpus(model, data)
     start = network.open(model, corpus, training.seed)
     training_config = training.training_config(teacher=teacher, trust_code=network.trust_code)
     default = folder_name(f"{card_of(start).title}-{corpus.dataset.name}")
     with training.joined():
         out = cluster.on_first(partial(o.own_path, out, default))
-        trained = teach(start, copy_model, corpus, training_config, out)
+        trained = train_model(start, copy_model, corpus, training_config, out)
     split, found, facts = corpus.dataset.held_out, corpus.score(trained.model), totals(trained.model)
     images = len(corpus.task(trained.model))
     facts |= found | {

@@ -61,8 +61,9 @@ class Corpus:
         """The original, which is the first model to be given here."""
         if self.original is None:
             self.original = model
-            ignored = "The model is neither a classifier nor TCPD, so the labels are ignored. "
-            say(f"{ignored if self.dataset.classes else ''}Scores are agreement with the original, which scores 100.")
+            if self.dataset.classes and card_of(model).task == IMITATE:
+                say("The model is neither a classifier nor TCPD, so the labels are ignored.")
+            say("Scores are agreement with the original, which scores 100.")
         return self.original
 
     @property
@@ -75,6 +76,8 @@ class Corpus:
             return False
         if not self.imitates(model):
             return True
+        if self.original is None and self._tasks:  # other models are being scored on the labels
+            return False
         own, wanted = (shapes_of(run_once(each, example_for(each))) for each in (model, self.imitate(model)))
         return own == wanted
 

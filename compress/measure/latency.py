@@ -10,12 +10,13 @@ from statistics import median
 from typing import Any
 
 import torch
-from pydantic import PositiveFloat, PositiveInt
-from torch import nn
+from pydantic import PositiveFloat, PositiveInt, field_validator
+from torch import Tensor, nn
 
 from compress import machine, runtimes
 from compress.card import Record, card_of, example_for
 from compress.console import progress, say
+from compress.data.batches import images_in
 from compress.errors import UserError, first_line, ran_out_of_memory
 from compress.measure.corpus import Corpus
 from compress.measure.entries import score_of
@@ -27,7 +28,7 @@ from compress.store.results import Entry, Machine, Protocol, Result, Timing
 from compress.tasks import task_of
 
 
-class Bench(Record):
+class TimingConfig(Record):
     """What to time, and for how long."""
 
     runtimes: tuple[str, ...] = ()  # by default native where it is installed, ONNX Runtime and OpenVINO
@@ -37,6 +38,11 @@ class Bench(Record):
     seconds: PositiveFloat = session.DEFAULT_SECONDS
     label: str | None = None
     avx2: bool = False  # hold every runtime to AVX2, as an older CPU would
+
+    @field_validator("runtimes", "precisions", mode="before")
+    @classmethod
+    def _one_or_several(cls, names: Any) -> Any:
+        return (names,) if isinstance(names, str) else names
 
     def pairs(self) -> Iterator[tuple[str, str]]:
         """Each runtime with each precision."""
@@ -55,8 +61,12 @@ class Bench(Record):
         if self.avx2 and "AVX2" not in machine.instruction_sets():
             raise UserError("This CPU has no AVX2 to be held to. Drop --avx2.")
 
-    def job(self, model: nn.Module, folder: Path, corpus: Corpus | None) -> Job:
-        images = corpus.quantisation_images(model) if corpus and "int8" in self.precisions else None
+    def job(self, model: nn.Module, folder: Path, corpus: Corpus | None, calibration: Tensor | None = None) -> Job:
+        images = None
+        if calibration is not None:
+            images = images_in(calibration, example_for(model).shape[1:])
+        elif corpus and "int8" in self.precisions:
+            images = corpus.quantisation_images(model)
         target = "x86-64-avx2" if self.avx2 else "host"
         trained = card_of(model).trained != "none"
         return Job(model, example_for(model, self.batch), folder, self.threads, images, target, keep_answers=trained)
@@ -86,13 +96,13 @@ def _decode_ms(job: Job) -> float | None:
 
 
 def _examine(
-    job: Job, runtime: str, precision: str, bench: Bench, corpus: Corpus | None, artefact: Artefact
+    job: Job, runtime: str, precision: str, config: TimingConfig, corpus: Corpus | None, artefact: Artefact
 ) -> dict[str, Any]:
     """What can be known of an artefact besides its latency."""
     facts: dict[str, Any] = {"file_bytes": file_bytes(artefact)}
     if artefact.agreement:
         facts["agreement"] = artefact.agreement._asdict()
-    runs_as_timed = runtime == "native" or not bench.avx2  # only the timing processes hold a library to AVX2
+    runs_as_timed = runtime == "native" or not config.avx2  # only the timing processes hold a library to AVX2
     if corpus and runs_as_timed and corpus.can_score(job.model):
         compiled = job.compiled(runtime, artefact)
         task, validation = corpus.task(job.model), corpus.validation(job.model)
@@ -115,43 +125,44 @@ def _why_skipped(runtime: str, error: Exception) -> str:
 
 def time_models(
     models: Mapping[str, nn.Module],
-    bench: Bench,
+    config: TimingConfig,
     corpus: Corpus | None = None,
     *,
+    calibration: Tensor | None = None,
     brief: bool = False,
     only: Collection[tuple[str, str, str]] | None = None,
 ) -> list[Timing]:
-    """`corpus` calibrates int8, and scores the artefacts of trained models. `brief` asks for latency alone.
+    """`corpus` scores the artefacts of trained models and, unless `calibration` is given, calibrates int8.
 
-    `only` limits the work to these combinations of a model's name, a runtime and a precision.
+    `brief` asks for latency alone. `only` limits the work to these (model, runtime, precision).
     """
-    bench.check(corpus is not None)
+    config.check(corpus is not None or calibration is not None)
     slots, built = [], []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         for number, (name, model) in enumerate(models.items()):
             if not brief:
                 say(f"Compiling {name}")
-            job = bench.job(model, Path(folder, str(number)), corpus)
+            job = config.job(model, Path(folder, str(number)), corpus, calibration)
             decoding = None if brief else _decode_ms(job)
-            for runtime, precision in bench.pairs() if brief else bench.pairs_and_references():
+            for runtime, precision in config.pairs() if brief else config.pairs_and_references():
                 if only is not None and (name, runtime, precision) not in only:
                     continue
-                slots.append(slot := bench.slot(name, runtime, precision))
+                slots.append(slot := config.slot(name, runtime, precision))
                 try:
-                    if bench.avx2 and runtime not in ("native", "openvino"):
+                    if config.avx2 and runtime not in ("native", "openvino"):
                         raise Unsupported(f"{runtime} cannot be held to AVX2.")
                     artefact = runtimes.build(job, runtime, precision)
                     if not brief:
-                        slot |= _examine(job, runtime, precision, bench, corpus, artefact) | {"decode_ms": decoding}
+                        slot |= _examine(job, runtime, precision, config, corpus, artefact) | {"decode_ms": decoding}
                 except Exception as error:  # each library has its own, and none may cost the others their results
                     slot["skipped"] = _why_skipped(runtime, error)
                 else:
                     built.append((slot, artefact))
         if not built:
             raise Unsupported(slots[0]["skipped"])
-        environment = {"ONEDNN_MAX_CPU_ISA": "AVX2"} if bench.avx2 else {}
+        environment = {"ONEDNN_MAX_CPU_ISA": "AVX2"} if config.avx2 else {}
         watch = partial(progress, description="Timing")
-        answers = session.measure([artefact for _, artefact in built], bench.seconds, environment, watch)
+        answers = session.measure([artefact for _, artefact in built], config.seconds, environment, watch)
     for (slot, _), answer in zip(built, answers, strict=True):
         slot |= answer
     if warning := session.noise_warning([answer["samples_ms"] for answer in answers]):
@@ -162,15 +173,18 @@ def time_models(
 def result_of(
     entries: list[Entry],
     timings: list[Timing],
-    bench: Bench,
+    config: TimingConfig,
     protocol: Protocol | None = None,
     uncompressed: Sequence[Entry] = (),
 ) -> Result:
     return Result(
         date=datetime.date.today().isoformat(),
-        machine=bench.here(),
+        machine=config.here(),
         protocol=protocol,
         models=entries,
         timings=timings,
         uncompressed=list(uncompressed),
     )
+
+
+Bench = TimingConfig

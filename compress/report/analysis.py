@@ -90,6 +90,11 @@ class Analysis:
         return self.result.protocol.metric if self.result.protocol else ""
 
     @property
+    def quality(self) -> str:
+        """What the metric is a measure of."""
+        return "agreement with the original" if self.metric == "agreement" else "accuracy"
+
+    @property
     def split(self) -> str:
         """That scores are reported on."""
         return self.result.protocol.split if self.result.protocol else ""

@@ -150,5 +150,5 @@ def outcome(analysis: Analysis, entry: Entry) -> list[str]:
             sentences = [f"{timed.title} takes {number(timed.ms).text} ms.", *_accuracy(analysis, timed)]
             paragraphs.append(" ".join(sentences + _gain(analysis, timed, "method")))
         else:
-            paragraphs.append(f"In {precision}, no runtime both runs {entry.name} and keeps its accuracy.")
+            paragraphs.append(f"In {precision}, no runtime both runs {entry.name} and keeps its {analysis.quality}.")
     return paragraphs

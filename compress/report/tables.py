@@ -138,7 +138,7 @@ def accuracy(analysis: Analysis) -> Table:
             f"In brackets, paired 95% intervals for the chance in the held-out {chance}."
         )
     notes += [f"{name} cannot be told apart from {', '.join(others)}." for name, others in alike.items()]
-    return Table.of("accuracy", f"Accuracy in PyTorch on {analysis.split} (%)", records, notes)
+    return Table.of("accuracy", f"{analysis.quality.capitalize()} in PyTorch on {analysis.split} (%)", records, notes)
 
 
 def per_class(analysis: Analysis) -> Table:

@@ -40,7 +40,7 @@ def _schedule(runner: Runner) -> str:
     if winner := runner.runs[BASELINE][0].training.copy_of:
         others = " and ".join(name for name in runner.candidates if name != winner)
         schedule += f"; the baseline is {winner}" + (f", chosen on val over {others}" if others else "")
-    if earlier := [name for name, stage in runner.finished.items() if is_version_1(stage.training.settings)]:
+    if earlier := [name for name, done in runner.finished.items() if is_version_1(done.training.settings)]:
         schedule += f"; made by an earlier release, with its methods: {', '.join(earlier)}"
     return schedule
 

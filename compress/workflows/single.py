@@ -10,7 +10,7 @@ from compress.card import Record, card_of, preprocess_of
 from compress.errors import UserError
 from compress.measure.corpus import Corpus
 from compress.measure.entries import describe
-from compress.measure.latency import Bench, result_of, time_models
+from compress.measure.latency import TimingConfig, result_of, time_models
 from compress.store import results
 from compress.store.results import BASELINE, Result
 from compress.tasks import recipe_for
@@ -48,7 +48,7 @@ class TrainingConfig(Record):
         return teacher
 
 
-def teach(
+def train_model(
     parent: nn.Module,
     prepare: Callable[[nn.Module], nn.Module],
     corpus: Corpus,
@@ -74,15 +74,19 @@ def teach(
         corpus.imitate(teacher)
     elif teacher is None and training_config.distil and can_teach(parent, options or {}):
         teacher = parent
-    stage = TrainingRun(
-        out.name, parent, prepare, training_config.recipe_for(corpus), training_config.seed, teacher, options or {}
-    )
+    recipe = training_config.recipe_for(corpus)
+    run = TrainingRun(out.name, parent, prepare, recipe, training_config.seed, teacher, options or {})
     with cluster.joined():
-        return stage.run(corpus, out)
+        return run.run(corpus, out)
 
 
 def before_and_after(
-    before: nn.Module, after: Trained | nn.Module, name: str, bench: Bench, corpus: Corpus | None, out: Path | None
+    before: nn.Module,
+    after: Trained | nn.Module,
+    name: str,
+    timing: TimingConfig,
+    corpus: Corpus | None,
+    out: Path | None,
 ) -> Result:
     """The two side by side. The result joins the model in `out`, unless a finished run has left one there."""
     known: dict[str, Any] = {}
@@ -91,7 +95,10 @@ def before_and_after(
     models = {BASELINE: before, name: after}
     schedule = f"{name} trained to epoch {len(known['history'])}, and the baseline no further" if known else ""
     entries, protocol = describe(models, corpus, schedule, **known)
-    result = result_of(entries, time_models(models, bench, corpus), bench, protocol)
+    result = result_of(entries, time_models(models, timing, corpus), timing, protocol)
     if out and not (out / results.FILE).exists():
         results.write(out / results.FILE, result)
     return result
+
+
+teach = train_model

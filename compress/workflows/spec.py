@@ -10,8 +10,8 @@ from pydantic import NonNegativeInt, PositiveInt, field_validator, model_validat
 from compress.card import TaskName
 from compress.data import NAMED
 from compress.files import parse, validate
-from compress.measure.latency import Bench
-from compress.methods import METHODS, Options, check_options
+from compress.measure.latency import TimingConfig
+from compress.methods import METHODS, PAPER_METHODS, Options, check_options
 from compress.models import MODELS, runs_user_code
 from compress.store.results import BASELINE, ORIGINAL, Published
 from compress.tasks import recipe_for
@@ -53,9 +53,9 @@ class Variant(Options):
         return Options(**options)
 
 
-class Study(Network, Bench):
+class Study(Network, TimingConfig):
     data: str | None = None
-    variants: tuple[Variant, ...] = tuple(Variant(method=method) for method in METHODS)
+    variants: tuple[Variant, ...] = tuple(Variant(method=method) for method in PAPER_METHODS)
     from_scratch: bool = False  # the papers' protocol, and the default of each variant's own setting
     distil: bool = True
     recipe: str = "default"

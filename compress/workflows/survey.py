@@ -1,16 +1,22 @@
 """What a model is made of, and what a swap has changed in it."""
 
+import tempfile
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
+from compress import runtimes
 from compress.card import card_of, example_for, preprocess_of
-from compress.graph.counts import count, without_activations
+from compress.graph.counts import count, fvcore_macs, thop_macs, without_activations
 from compress.graph.ops import Op
 from compress.graph.trace import trace
 from compress.graph.units import find_units
+from compress.measure.corpus import Corpus
+from compress.measure.latency import TimingConfig
 from compress.methods.edits import Replace
+from compress.store.results import Layer
 
 LARGE_INPUT = 1 << 22  # values. Smaller ones are traced for real, which also sees weights that share memory
 
@@ -19,6 +25,24 @@ def totals(model: nn.Module) -> dict[str, Any]:
     card = card_of(model)
     names = {"model": card.title, "form": card.source and card.source.form, "size": preprocess_of(model).size}
     return names | asdict(count(model, example_for(model)))
+
+
+def survey(model: nn.Module) -> dict[str, Any]:
+    """Its totals and layers, and its MACs as other tools count them."""
+    example = example_for(model)
+    others = {"thop_macs": thop_macs(model, example), "fvcore_macs": fvcore_macs(model, example)}
+    return totals(model) | {"layers": layers(model)} | others
+
+
+def kernel_profile(model: nn.Module, timing: TimingConfig, corpus: Corpus | None) -> tuple[list[Layer], float]:
+    """The time of each native kernel, and the most MACs that this CPU does in a millisecond."""
+    runtimes.require_native()
+    from compress.runtimes.native.profile import peak_macs_per_ms, profile
+
+    (precision,) = timing.precisions
+    with tempfile.TemporaryDirectory() as folder:
+        job = timing.job(model, Path(folder), corpus)
+        return profile(job, precision), peak_macs_per_ms(job, precision)
 
 
 def headline(facts: dict[str, Any]) -> str:
@@ -61,12 +85,19 @@ def _layers(model: nn.Module, example: Tensor) -> list[dict[str, Any]]:
 
 
 def changes(before: nn.Module, after: nn.Module) -> dict[str, str]:
-    """By layer: the block that has replaced it, or its new width."""
+    """By layer: the block that has replaced it, its new width, or that it is gone. And any new size of the input."""
     new = card_of(after).edits[len(card_of(before).edits) :]
     blocks = {edit.layer: edit.block for edit in new if isinstance(edit, Replace)}
     widths, found = {layer["name"]: layer["outputs"] for layer in layers(after)}, {}
+    old_size, new_size = ("×".join(map(str, preprocess_of(model).size)) for model in (before, after))
+    if old_size != new_size:
+        found["input"] = f"{old_size} → {new_size}"
     for layer in layers(before):
         name, width = layer["name"], layer["outputs"]
-        if name in blocks or widths.get(name, width) != width:
-            found[name] = blocks.get(name) or f"{width} → {widths[name]} channels"
+        if name in blocks:
+            found[name] = blocks[name]
+        elif name in widths and widths[name] != width:
+            found[name] = f"{width} → {widths[name]} channels"
+        elif name not in widths and not any(name.startswith(f"{block}.") for block in blocks):
+            found[name] = "removed"
     return found

@@ -50,7 +50,7 @@ def follow(plan: Plan, model: nn.Module, corpus: Corpus | None = None) -> nn.Mod
     return apply_plan(model, plan, example_for(model), corpus.calibration(model) if corpus else None)
 
 
-def stage_options(variant: Variant) -> dict[str, object]:
+def method_settings(variant: Variant) -> dict[str, object]:
     return variant.model_dump(include={"method", *Options.model_fields})
 
 
@@ -61,9 +61,9 @@ class Runner:
     folder: Path
     trust_code: bool = False
     runs: dict[str, list[Trained]] = field(default_factory=dict)  # for each variant, one for each seed
-    finished: dict[str, Trained] = field(default_factory=dict)  # every stage, by the name of its folder
+    finished: dict[str, Trained] = field(default_factory=dict)  # every training, by the name of its folder
     candidates: dict[str, Trained] = field(default_factory=dict)  # for the baseline
-    checking: bool = False  # nothing is trained or written, and an unfinished stage gives None
+    checking: bool = False  # nothing is trained or written, and an unfinished training gives None
 
     def _open(self, variant: Variant) -> nn.Module:
         network = self.study.network_for(variant)
@@ -82,14 +82,14 @@ class Runner:
     def _begun(self, name: str) -> Training | None:
         return read_training(self.folder / name)
 
-    def _run(self, stage: TrainingRun, name: str) -> Trained | None:
+    def _run(self, run: TrainingRun, name: str) -> Trained | None:
         if name in self.finished:
             return self.finished[name]
         if self.checking:
             with cluster.agreed():
-                trained = stage.finished(self.corpus, self.folder / name)
+                trained = run.finished(self.corpus, self.folder / name)
         else:
-            trained = stage.run(self.corpus, self.folder / name)
+            trained = run.run(self.corpus, self.folder / name)
         if trained:
             self.finished[name] = trained
         return trained
@@ -118,9 +118,9 @@ class Runner:
     def _name(self, title: str, seed: int) -> str:
         return folder_name(title) + (f".seed{seed}" if seed > self.study.seed else "")
 
-    def _stage(self, variant: Variant, parent: nn.Module, seed: int) -> TrainingRun:
+    def _training(self, variant: Variant, parent: nn.Module, seed: int) -> TrainingRun:
         title = variant.title + (f", seed {seed}" if seed > self.study.seed else "")
-        recipe, options = self.study.recipe_for(variant, self.corpus.task_name), stage_options(variant)
+        recipe, options = self.study.recipe_for(variant, self.corpus.task_name), method_settings(variant)
         teacher = parent if self.study.distil and variant.methods and can_teach(parent, options) else None
         if self.corpus.imitates(parent):
             teacher = parent if self.study.shares_network(variant) else self.corpus.original
@@ -150,43 +150,43 @@ class Runner:
             cluster.on_first(partial(write_trained, copied))
         return copied if begun or not self.checking else None
 
-    def _first_baseline(self, stage: TrainingRun) -> Trained | None:
+    def _first_baseline(self, run: TrainingRun) -> Trained | None:
         """The best on val of the original, of it trained on as the variants are, and of it trained on the labels.
 
         A teacher and the rate that goes with it help some models and hold others back, and more epochs can do harm.
         """
-        original = self.finished.get(ORIGINAL) or Trained(stage.parent, Training(settings={}, history=[]), self.folder)
+        original = self.finished.get(ORIGINAL) or Trained(run.parent, Training(settings={}, history=[]), self.folder)
         begun = self._begun(BASELINE)
         if begun and not begun.copy_of:  # a baseline that was begun on the labels, without candidates
             self.candidates = {ORIGINAL: original}
-            return self._run(stage, BASELINE)
-        stages = {LABELS: replace(stage, title=LABELS)}
+            return self._run(run, BASELINE)
+        trainings = {LABELS: replace(run, title=LABELS)}
         if self.study.distil and (any(variant.methods for variant in self.study.variants) or self._begun(DISTILLED)):
-            stages = {DISTILLED: replace(stage, title=DISTILLED, teacher=stage.parent), **stages}
-        trained = {name: done for name, each in stages.items() if (done := self._run(each, name))}
-        if len(trained) < len(stages):
+            trainings = {DISTILLED: replace(run, title=DISTILLED, teacher=run.parent), **trainings}
+        trained = {name: done for name, each in trainings.items() if (done := self._run(each, name))}
+        if len(trained) < len(trainings):
             return None
         self.candidates = trained | {ORIGINAL: original}
         if begun and begun.copy_of not in self.candidates:
             raise other_work(self.folder / BASELINE, f"{begun.copy_of}, which this study does not train")
         return self._copy((begun and begun.copy_of) or cluster.on_first(self._best_candidate), BASELINE)
 
-    def _baseline(self, stage: TrainingRun) -> Trained | None:
+    def _baseline(self, run: TrainingRun) -> Trained | None:
         """Later seeds repeat the training that won for the first."""
-        name = self._name(BASELINE, stage.seed)
-        if self.corpus.imitates(stage.parent):  # nothing agrees with the original better than it does
-            self.candidates = {ORIGINAL: Trained(stage.parent, Training(settings={}, history=[]), self.folder)}
+        name = self._name(BASELINE, run.seed)
+        if self.corpus.imitates(run.parent):  # nothing agrees with the original better than it does
+            self.candidates = {ORIGINAL: Trained(run.parent, Training(settings={}, history=[]), self.folder)}
             return self._copy(ORIGINAL, name)
-        if self.study.from_scratch or card_of(stage.parent).trained != "all":
-            return self._run(stage, name)
+        if self.study.from_scratch or card_of(run.parent).trained != "all":
+            return self._run(run, name)
         if name == BASELINE:
-            return self._first_baseline(stage)
+            return self._first_baseline(run)
         if BASELINE not in self.runs:
             return None
         winner = self.runs[BASELINE][0].training.copy_of
         if winner == ORIGINAL:
             return self._copy(ORIGINAL, name)
-        return self._run(replace(stage, teacher=stage.parent if winner == DISTILLED else None), name)
+        return self._run(replace(run, teacher=run.parent if winner == DISTILLED else None), name)
 
     def _go_through(self) -> None:
         self.runs = {}
@@ -197,8 +197,8 @@ class Runner:
                     if self._begun(name):
                         raise other_work(self.folder / name, "other starting weights than this study would give it")
                     continue
-                stage = self._stage(variant, parent, seed)
-                if trained := self._baseline(stage) if variant.title == BASELINE else self._run(stage, name):
+                run = self._training(variant, parent, seed)
+                if trained := self._baseline(run) if variant.title == BASELINE else self._run(run, name):
                     self.runs.setdefault(variant.title, []).append(trained)
 
     def rehearse(self) -> None:
@@ -211,7 +211,7 @@ class Runner:
                 build(variant, model)
 
     def check(self) -> None:
-        """Refuse a folder in which any stage holds other work."""
+        """Refuse a folder in which any model holds other work."""
         self.checking = True
         try:
             self._go_through()
