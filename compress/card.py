@@ -56,6 +56,9 @@ class Preprocess(Record):
     interpolation: Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"] = "bilinear"
     mean: tuple[Mean, ...] = Field(default=(0.485, 0.456, 0.406), min_length=1, max_length=MAX_CHANNELS)
     std: tuple[Deviation, ...] = (0.229, 0.224, 0.225)
+    padding: Literal["black", "edge"] = (
+        "black"  # of a letterbox. A repeated edge draws no line to mistake for an object
+    )
     stretch: Literal["min-max", "robust"] = "robust"  # how images of more than 8 bits are brought to 0..255
     resize: Literal["fit", "zoo"] = "zoo"  # "zoo" resizes and then crops, as the zoos do; "fit" does both in one step
 
@@ -124,6 +127,7 @@ class Card(Record):
     class_names: tuple[str, ...] | None = None
     preprocess: Preprocess | None = None
     trained: Trained = "none"
+    one_label_per_box: bool = False  # in a detector's answers. Its scores count the runners-up too
     precision: Literal["fp32", "int8"] = "fp32"  # that a search chose for it, with the runtime
     runtime: Annotated[str, Field(pattern=r"^[\w-]{1,32}$")] | None = None
     methods: tuple[Annotated[str, Field(pattern=r"^[\w-]{1,64}$")], ...] = ()

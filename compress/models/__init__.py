@@ -109,7 +109,8 @@ def _from_name(source: Source, size: Size | None, channels: int, pretrained: boo
         head = zoos.pretrained_classes(source.name) if task == "classify" else 0
         trained = "all" if head and source.classes in (None, head) else "backbone"
     source = source.model_copy(update={"pretrained": trained == "all"})
-    set_card(model, Card(source=source, task=task, preprocess=preprocess, trained=trained))
+    card = Card(source=source, task=task, preprocess=preprocess, trained=trained, one_label_per_box=task == "detect")
+    set_card(model, card)
     return model
 
 

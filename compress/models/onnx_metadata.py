@@ -14,7 +14,7 @@ from compress.files import validate
 from compress.outputs import leaves
 
 CARD, LAYOUT = "compress", "compress.outputs"
-CARD_FIELDS = {"task", "preprocess", "class_names"}
+CARD_FIELDS = {"task", "preprocess", "class_names", "one_label_per_box"}
 TENSOR = "tensor"
 
 

@@ -113,4 +113,4 @@ def build(
         near = "x".join(str(max(32, round(side / 32) * 32)) for side in size)
         raise UserError(f"TCPD needs sides that are multiples of 32, not {size[0]}x{size[1]}. Try --size {near}.")
     backbone, _ = zoos.from_torchvision(shufflenet, None, size, pretrained)
-    return TCPD(backbone, widths, classes or 5, form), Preprocess(size=size, fit="letterbox")
+    return TCPD(backbone, widths, classes or 5, form), Preprocess(size=size, fit="letterbox", padding="edge")

@@ -98,5 +98,6 @@ def missed(sums: Tensor) -> Tensor:
 
 
 def points(sums: Tensor) -> float:
-    """From 0 to 100, which the original scores."""
-    return 100 * (1 - float(missed(sums).nan_to_num(1).max().clamp(max=1)))
+    """From 0 to 100, which the original scores, whatever the rounding of its arithmetic."""
+    worst = float(missed(sums).nan_to_num(1).max().clamp(max=1))
+    return round(100 * (1 - worst), 4)

@@ -30,7 +30,8 @@ def in_full(settings: Settings) -> Settings:
     defaults = {
         name: field.get_default(call_default_factory=True) for name, field in fields.items() if not field.is_required()
     }
-    return json.loads(json.dumps(defaults | {"method": "", "stretch": "min-max", "resize": "fit"} | settings))
+    defaults |= {"method": "", "stretch": "min-max", "resize": "fit", "padding": "black"}
+    return json.loads(json.dumps(defaults | settings))
 
 
 def other_work(path: Path, reason: str) -> UserError:

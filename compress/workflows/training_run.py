@@ -34,7 +34,7 @@ from compress.training.settings import (
 from compress.workflows.code import code_fingerprint
 
 KIND, FILE = "compress-training", "training.json"
-RESAMPLING = ("stretch", "resize")  # the fields of `Preprocess` that no option sets
+RESAMPLING = ("stretch", "resize", "padding")  # the fields of `Preprocess` that no option sets
 
 
 class Training(Record):

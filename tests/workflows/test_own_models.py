@@ -1,0 +1,158 @@
+"""Models that are neither built in nor labelled, from the swap to the export."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+import compress
+from compress.card import card_of
+from compress.data.batches import images_in
+from compress.outputs import leaves
+from compress.store.folder import fingerprint
+from compress.tasks.agreement import Agreement, points
+from tests import own_models
+from tests.helpers import TINY, colours, error, needs_native
+
+UNET = f"{own_models.__file__}:unet"
+QUICK = "--runtime", "onnxruntime", "--seconds", 0.1
+
+
+def images(count=30):
+    Path("images").mkdir()
+    for number, pixels in enumerate(np.random.default_rng(0).integers(0, 255, (count, 12, 20, 3), np.uint8)):
+        Image.fromarray(pixels).save(f"images/{number}.png")
+    return "images"
+
+
+@torch.no_grad()
+def agreement(model, original, inputs):
+    return points(Agreement(original(inputs)).sums(model(inputs), original(inputs)))
+
+
+def test_distilling_recovers_agreement_and_leaves_its_arguments_alone():
+    model, loader = own_models.unet().train(), [{"mask": None, "image": torch.randn(8, 3, 16, 16)} for _ in range(8)]
+    pruned = compress.swap(model, "l1", loader[0]["image"][:1], macs=0.5)
+    before = fingerprint(model), fingerprint(pruned), torch.get_rng_state().tolist()
+    small = compress.distil(pruned, model, iter(loader), epochs=4, learning_rate=0.01)
+    assert before == (fingerprint(model), fingerprint(pruned), torch.get_rng_state().tolist())
+    assert model.training and not hasattr(model, "compress_card")
+    unseen = torch.randn(8, 3, 16, 16)
+    assert agreement(small, model.eval(), unseen) > agreement(pruned.eval(), model, unseen) + 5
+
+
+def test_a_model_with_other_outputs_in_training_learns_those_of_eval():
+    class Moody(nn.Conv2d):
+        def forward(self, x):
+            return [x] if self.training else {"maps": super().forward(x)}
+
+    original, student, loader = Moody(3, 2, 1).eval(), Moody(3, 2, 1), [torch.randn(1, 3, 8, 8) for _ in range(10)]
+    assert agreement(compress.distil(student, original, loader, epochs=10, learning_rate=0.1), original, loader[0]) > 99
+    with pytest.raises(compress.UserError, match="same outputs"):
+        compress.distil(Moody(3, 4, 1), original, loader)
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        lambda x: x,
+        lambda x: x.numpy(),
+        lambda x: [x, torch.ones_like(x)],
+        lambda x: {"target": torch.ones_like(x), "img": x},
+        lambda x: (tuple(x), ({"boxes": torch.ones(2, 4)}, {"boxes": torch.ones(0, 4)})),
+        lambda x: [(image, {"boxes": torch.ones(1, 4)}) for image in x],
+        lambda x: [{"image": image, "label": 1} for image in x],
+    ],
+)
+def test_the_images_of_any_batch_are_found(batch):
+    x = torch.randn(2, 3, 4, 6)
+    assert images_in(batch(x), (3, 4, 6)).equal(x)
+
+
+def test_ragged_images_are_fitted_whole():
+    found = images_in(([torch.ones(3, 8, 8), torch.ones(3, 4, 6)], [0, 1]), (3, 4, 6))
+    assert found.sum(dim=(1, 2, 3)).tolist() == pytest.approx([3 * 4 * 4, 3 * 4 * 6])
+    with pytest.raises(compress.UserError, match="floats"):
+        images_in(torch.ones(1, 3, 4, 6, dtype=torch.uint8), (3, 4, 6))
+
+
+@needs_native
+@pytest.mark.parametrize(("name", "channels", "side"), [("unet", 3, 16), ("yolo", 3, 32), ("grey", 1, 16)])
+def test_from_the_library_to_native(name, channels, side):
+    model, loader = getattr(own_models, name)(), [torch.randn(4, channels, side, side) for _ in range(2)]
+    example = loader[0][:1]
+    small = compress.distil(compress.swap(model, "l1", example, macs=0.7, calibration=loader), model, loader, epochs=1)
+    compress.save(small, "small")
+    loaded = compress.load("small")
+    assert card_of(loaded).task == ("classify" if name == "grey" else "imitate")
+    run = compress.compile(loaded, example, runtime="native")
+    for found, wanted in zip(leaves(run(example.numpy())), leaves(small(example)), strict=True):
+        assert error(found, wanted) < 1e-4
+
+
+def test_a_result_of_the_library_is_reported(cli):
+    model, example = own_models.grey(), torch.randn(1, 1, 16, 16)
+    models = {"before": model, "after": compress.swap(model, "l1", example, macs=0.5)}
+    settings = {"runtimes": "onnxruntime", "precisions": ["int8"], "calibration": [torch.randn(16, 1, 16, 16)]}
+    result = compress.bench(models, example, seconds=0.1, out="result.json", **settings)
+    assert all(timing.samples_ms for timing in result.timings) and len(result.timings) == 4
+    (section,) = cli("report", "result.json")["sections"]
+    assert [each["macs"] for each in section["results"][0]["models"]] == [
+        compress.count(each, example).macs for each in models.values()
+    ]
+
+
+def test_a_segmenter_is_swapped_on_plain_images_and_sees_all_of_each(cli):
+    data = "--data", images()
+    found = cli("swap", "--model", UNET, "--size", 16, "--method", "l1", "--macs", 0.6, *data, "--epochs", 1, *QUICK)
+    assert (found["metric"], found["before"]["agreement"]) == ("agreement", 100)
+    assert 0 <= found["agreement"] < 100 and "agreement" in found["answer"]
+    assert card_of(compress.load(found["out"], trust_code=True)).preprocess.fit == "letterbox"
+    scored = cli("eval", found["out"], "--trust-code", "--original", UNET, *data, "--runtime", "torch")
+    assert scored["agreement"] == pytest.approx(found["agreement"], abs=0.01)
+
+
+def test_a_study_ignores_labels_that_its_model_cannot_use(cli):
+    options = "--model", UNET, "--data", colours(count=16), "--methods", "l1", "--epochs", 1, "--out", "run", *QUICK
+    study = 'size = 16\n[[variants]]\nmethod = "l1"\nmacs = 0.6\n'
+    Path("study.toml").write_text(study)
+    baseline, pruned = cli("run", "study.toml", *options)["models"]
+    assert baseline["agreement"] == 100 > pruned["agreement"]
+    assert "Agreement with the original" in Path("run/report/report.md").read_text()
+    assert cli("run", "study.toml", *options)["models"][1]["fingerprint"] == pruned["fingerprint"]
+
+
+def test_a_classifier_distilled_without_labels_keeps_its_classes(cli):
+    compress.save(own_models.grey(), "grey", class_names=list("abcd"), example=torch.zeros(1, 1, 16, 16))
+    cli(
+        "swap",
+        "--model",
+        "grey",
+        "--method",
+        "l1",
+        "--macs",
+        0.6,
+        "--data",
+        images(),
+        "--epochs",
+        1,
+        *QUICK,
+        "--out",
+        "out",
+    )
+    card = card_of(compress.load("out"))
+    assert (card.task, card.class_names, card.preprocess.fit) == ("classify", tuple("abcd"), "crop")
+    assert "--teacher" in cli.error("train", "grey", "--data", "images")
+    assert "not trained" in cli.error("train", "mobilenet-v1", "--data", "images")
+
+
+def test_a_narrow_network_takes_one_channel(cli):
+    for model in ("mobilenet-v1", "mobilenet-v2", "tcpd-compressed", TINY):
+        channels = 3 if model == TINY else 1
+        assert (
+            cli("inspect", model, "--size", 32, "--channels", channels, "--width", 0.25)["layers"][0]["inputs"]
+            == channels
+        )
