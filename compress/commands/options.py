@@ -26,9 +26,12 @@ MaybeData = Annotated[str | None, Option(help=_DATA)]
 Teacher = Annotated[str | None, Option(help="A model folder to distil from.")]
 FromScratch = Annotated[bool | None, Option("--from-scratch", help="Inherit no weights, as in the papers.")]
 
-Runtime = Annotated[str | None, Option(help="native, onnxruntime, openvino or torch. By default native, if installed.")]
+Runtime = Annotated[
+    str | None, Option(help="native, onnxruntime, openvino, litert or torch. By default native, if installed.")
+]
 Runtimes = Annotated[
-    list[str] | None, Option(help="native, onnxruntime, openvino or torch. Repeatable. By default all but torch.")
+    list[str] | None,
+    Option(help="native, onnxruntime, openvino, litert or torch. Repeatable. By default all but torch."),
 ]
 Precision = Annotated[str, Option(help="fp32, or int8 calibrated on the training images of --data.")]
 Precisions = Annotated[list[str] | None, Option(help="fp32 (the default), or int8 calibrated on --data. Repeatable.")]

@@ -31,7 +31,7 @@ from compress.tasks import task_of
 class TimingConfig(Record):
     """What to time, and for how long."""
 
-    runtimes: tuple[str, ...] = ()  # by default native where it is installed, ONNX Runtime and OpenVINO
+    runtimes: tuple[str, ...] = ()  # by default all that are installed, but PyTorch
     precisions: tuple[str, ...] = ("fp32",)
     threads: PositiveInt = 1
     batch: PositiveInt = 1

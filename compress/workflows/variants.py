@@ -71,7 +71,8 @@ class Runner:
         prepare_to_train(model, self.corpus, self.study.seed)
         own = folder_name(variant.title)
         shared = (ORIGINAL, BASELINE, LABELS) if self.study.shares_network(variant) else ()
-        if begun := next(filter(self._begun, (*shared, f"{own}.{ORIGINAL}", own)), None):
+        trainings = {name: self._begun(name) for name in (*shared, f"{own}.{ORIGINAL}", own)}
+        if begun := next((name for name, training in trainings.items() if training and training.settings), None):
             keep_conventions(model, self.corpus.dataset, self.folder / begun)
         return model
 
