@@ -9,7 +9,7 @@ from torch import nn
 
 from benchmarks import common
 from compress.errors import UserError
-from compress.measure.latency import Bench
+from compress.measure.latency import TimingConfig
 from compress.methods import PAPER_METHODS
 from compress.report.table import Table
 from compress.store.results import BASELINE
@@ -49,7 +49,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=30, help="for timing them all")
     arguments = parser.parse_args()
     torch.set_num_threads(1)  # so that the weights, and with them the cached conversions, are the same on each run
-    bench = Bench(precisions=common.PRECISIONS, threads=arguments.threads, seconds=arguments.seconds)
+    bench = TimingConfig(precisions=common.PRECISIONS, threads=arguments.threads, seconds=arguments.seconds)
     analysis = common.timed(drawn(arguments.count, arguments.seed), bench)
     tables, summaries = [], []
     for precision in bench.precisions:

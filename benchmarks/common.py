@@ -12,7 +12,7 @@ from compress.card import Preprocess, Size, example_for, update_card
 from compress.files import write_text
 from compress.measure.corpus import Corpus
 from compress.measure.entries import describe
-from compress.measure.latency import Bench, result_of, time_models
+from compress.measure.latency import TimingConfig, result_of, time_models
 from compress.methods import narrow
 from compress.report import formats, terminal
 from compress.report.analysis import Analysis, Timed
@@ -58,7 +58,7 @@ class Noise(Corpus):
         return example_for(model, 4)
 
 
-def timed(models: dict[str, nn.Module], bench: Bench) -> Analysis:
+def timed(models: dict[str, nn.Module], bench: TimingConfig) -> Analysis:
     """In one interleaved measurement."""
     return Analysis(result_of(describe(models, None)[0], time_models(models, bench, Noise()), bench))
 

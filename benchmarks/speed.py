@@ -12,7 +12,7 @@ from torch import nn
 import compress
 from benchmarks import common
 from compress.card import update_card
-from compress.measure.latency import Bench
+from compress.measure.latency import TimingConfig
 from compress.report.analysis import Analysis, gain
 from compress.report.table import Cell, Table, number, ratio
 from compress.runtimes.base import Job
@@ -40,7 +40,7 @@ print(time.perf_counter() - start)
 Record = dict[str, Cell | str]
 
 
-def peaks(bench: Bench) -> dict[str, float]:
+def peaks(bench: TimingConfig) -> dict[str, float]:
     """MACs a millisecond on one thread, at each precision."""
     with tempfile.TemporaryDirectory() as folder:
         job = Job(nn.Identity(), torch.zeros(1, 1, 1, 1), Path(folder), target="x86-64-avx2" if bench.avx2 else "host")
@@ -61,7 +61,7 @@ def rows(name: str, analysis: Analysis, precision: str, peak: float) -> list[Rec
     return records
 
 
-def from_onnx(bench: Bench) -> Table:
+def from_onnx(bench: TimingConfig) -> Table:
     model = common.variant(common.network("mobilenet-v2", (224, 224)), BASELINE)
     with tempfile.TemporaryDirectory() as folder:
         compress.export(model, path := Path(folder, "model.onnx"))
@@ -107,7 +107,7 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.set_num_threads(1)  # so that the weights, and with them the cached conversions, are the same on each run
     settings = {key: getattr(arguments, key) for key in ("threads", "batch", "avx2", "seconds")}
-    bench = Bench(precisions=common.PRECISIONS, **settings)
+    bench = TimingConfig(precisions=common.PRECISIONS, **settings)
 
     parts = {}
     for name in arguments.networks:

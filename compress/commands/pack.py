@@ -6,7 +6,6 @@ from compress.commands import options as o
 from compress.commands.export import TARGETS
 from compress.commands.groups import ModelOptions, TimingOptions
 from compress.commands.output import emit
-from compress.runtimes import RUNTIMES
 
 
 def pack(
@@ -26,10 +25,11 @@ def pack(
     out = o.free_path(out, "bench.pyz")
 
     from compress.deploy.pack import write_pack
+    from compress.runtimes import RUNTIMES
 
     bench = TimingOptions().bench(runtime, precision, data, batch=batch)
     bench = bench.model_copy(update=o.given(threads=threads))  # the other machine may have more cores than this one
-    corpus = o.open_corpus(data)
+    corpus = network.corpus(models[0], data) if data else None
     opened = network.open_all(models, corpus)
     write_pack(opened, bench, corpus, o.split(target) or (), out)
     libraries = dict.fromkeys(RUNTIMES[name].library for name, _ in bench.pairs() if name != "native") or ["numpy"]

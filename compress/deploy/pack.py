@@ -15,7 +15,7 @@ from compress.errors import UserError, check_choice
 from compress.files import staged
 from compress.measure.corpus import Corpus
 from compress.measure.entries import describe
-from compress.measure.latency import Bench, file_bytes
+from compress.measure.latency import TimingConfig, file_bytes
 from compress.measure.timing.pack import MANIFEST
 from compress.runtimes.base import Job, Unsupported
 from compress.runtimes.native import system_linker
@@ -63,7 +63,7 @@ def _builds(
 
 
 def write_pack(
-    models: Mapping[str, nn.Module], bench: Bench, corpus: Corpus | None, targets: Sequence[str], out: Path
+    models: Mapping[str, nn.Module], bench: TimingConfig, corpus: Corpus | None, targets: Sequence[str], out: Path
 ) -> None:
     for runtime in bench.runtimes:
         if not runtimes.RUNTIMES[runtime].packed:

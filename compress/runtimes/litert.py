@@ -159,10 +159,7 @@ class Quantiser:
                 algorithm_key=quantizer.AlgorithmName.NO_QUANTIZE,
             )
         ranges = self._ranges(careful)
-        limits = {
-            tensor: {"min": np.array([low], np.float32), "max": np.array([high], np.float32)}
-            for tensor, (low, high) in self.layers.widened_for_xnnpack(ranges, spared).items()
-        }
+        limits = self.layers.limits(ranges, spared)
         with _silenced():
             model = tool.quantize(limits, enable_progress_report=False).quantized_model
         artefact = _saved(self.job, bytes(model))

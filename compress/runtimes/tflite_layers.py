@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -12,6 +12,7 @@ from compress.runtimes.layers import Layers, Node
 
 # Each takes its filters as its second input. This is the axis along which they have a scale each.
 FILTER_AXES = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "TRANSPOSE_CONV": 0, "FULLY_CONNECTED": 0}
+MOST_BIAS = 1 << 30
 MOST_RESCALE = 128  # from a layer's integer sums to its output. XNNPACK takes less than 256
 
 Ranges = dict[str, tuple[float, float]]  # each activation's least and greatest value, with zero between them
@@ -27,12 +28,28 @@ def _serialised(model: schema.ModelT) -> bytes:
     return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
 
 
-def _filters(model: schema.ModelT, op: schema.OperatorT) -> np.ndarray | None:
-    if flatbuffer_utils.opcode_to_name(model, op.opcodeIndex) not in FILTER_AXES:
-        return None
-    tensor = model.subgraphs[0].tensors[op.inputs[1]]
+def _constant(model: schema.ModelT, number: int) -> np.ndarray | None:
+    tensor = model.subgraphs[0].tensors[number]
     data = model.buffers[tensor.buffer].data
-    return None if data is None else np.frombuffer(data, np.float32).reshape(tensor.shape)
+    is_floats = number >= 0 and data is not None and tensor.type == schema.TensorType.FLOAT32
+    return np.frombuffer(data, np.float32).reshape(tensor.shape) if is_floats else None
+
+
+class Filters(NamedTuple):
+    number: int  # of their tensor
+    values: np.ndarray
+    peaks: np.ndarray  # each filter's greatest magnitude, shaped to broadcast against `values`
+    biases: np.ndarray  # their magnitudes, shaped likewise
+
+    @classmethod
+    def of(cls, model: schema.ModelT, op: schema.OperatorT) -> "Filters | None":
+        axis = FILTER_AXES.get(flatbuffer_utils.opcode_to_name(model, op.opcodeIndex))
+        if axis is None or (values := _constant(model, op.inputs[1])) is None:
+            return None
+        peaks = np.abs(values).max(tuple(other for other in range(values.ndim) if other != axis), keepdims=True)
+        bias = _constant(model, op.inputs[-1]) if len(op.inputs) > 2 else None
+        biases = np.zeros_like(peaks) if bias is None else np.abs(bias).reshape(peaks.shape)
+        return cls(op.inputs[1], values, peaks, biases)
 
 
 class TfliteLayers(Layers):
@@ -49,48 +66,44 @@ class TfliteLayers(Layers):
         def named(numbers: Any) -> list[str]:
             return [names[number] for number in numbers if number >= 0]  # an absent input is -1
 
-        nodes, self._filter_steps = [], {}
+        nodes, self._filters = [], dict[str, Filters]()
         for op in graph.operators:
-            name, filters = names[op.outputs[0]], _filters(model, op)
-            nodes.append(Node(name, filters is not None, named(op.inputs), named(op.outputs)))
-            if filters is not None:
-                self._filter_steps[name] = float(np.abs(filters).max()) / 127
+            name = names[op.outputs[0]]
+            if filters := Filters.of(model, op):
+                self._filters[name] = filters
+            nodes.append(Node(name, name in self._filters, named(op.inputs), named(op.outputs)))
         super().__init__(nodes, names[graph.inputs[0]], named(graph.outputs))
 
-    def widened_for_xnnpack(self, ranges: Ranges, spared: Sequence[Node]) -> Ranges:
-        """XNNPACK refuses a node whose tensors' steps are too far apart. Neither change here loses anything."""
-        # Any range holds a tensor of zeros, such as a new gate.
-        widened = {tensor: limits if any(limits) else (-1.0, 1.0) for tensor, limits in ranges.items()}
+    def limits(self, ranges: Ranges, spared: Sequence[Node]) -> dict[str, dict[str, np.ndarray]]:
+        """For the quantiser: those of the activations and the filters, widened where they are too narrow to work."""
+        # Any range holds a tensor of zeros, such as a new gate, but XNNPACK refuses to add one with a minute range.
+        bounds = {tensor: np.array(ends if any(ends) else (-1, 1))[:, None] for tensor, ends in ranges.items()}
         for node in self.nodes:
-            if node.weighted and node not in spared:
-                # An output needs no step far finer than that of the integer sums that it is made from.
-                widest_input = max((np.ptp(widened[tensor]) for tensor in self.varying & set(node.inputs)), default=0)
-                least = widest_input * self._filter_steps[node.name] / MOST_RESCALE
-                low, high = widened[node.name]
-                factor = max(1.0, least / (high - low))
-                widened[node.name] = low * factor, high * factor
-        return widened
+            if node.weighted and node not in spared and (sources := self.varying.intersection(node.inputs)):
+                filters, input_step = self._filters[node.name], np.ptp(bounds[min(sources)]) / 255
+                # A bias counts in steps of the integer sums, and overflows 32 bits if its filter is almost zero.
+                filter_steps = np.maximum(filters.peaks / 127, filters.biases / (input_step * MOST_BIAS))
+                bounds[node.inputs[1]] = np.stack([-127 * filter_steps, 127 * filter_steps])
+                # An output gains nothing from steps far finer than those of the sums, and XNNPACK refuses them.
+                least_range = 255 * input_step * filter_steps.max() / MOST_RESCALE
+                bounds[node.name] = bounds[node.name] * max(1, least_range / np.ptp(bounds[node.name]))
+        return {
+            tensor: {"min": low.astype(np.float32), "max": high.astype(np.float32)}
+            for tensor, (low, high) in bounds.items()
+        }
 
     def rounded(self, layer: str, ranges: Ranges) -> bytes:
         """The fp32 model in which this layer alone is rounded as in int8."""
         model = flatbuffer_utils.read_model_from_bytearray(self.content)
         graph = model.subgraphs[0]
-        for node, op in zip(self.nodes, graph.operators, strict=True):
-            if node.name == layer:
-                _round_filters(model, op)
+        if filters := self._filters.get(layer):
+            step = filters.peaks.clip(1e-20) / 127
+            rounded = np.rint(filters.values / step) * step
+            model.buffers[graph.tensors[filters.number].buffer].data = rounded.ravel().view(np.uint8)
         for number, tensor in enumerate(list(graph.tensors)):
             if (name := tensor.name.decode()) in self.tensors[layer] and any(ranges.get(name, ())):
                 _round_activation(model, number, *ranges[name])
         return _serialised(model)
-
-
-def _round_filters(model: schema.ModelT, op: schema.OperatorT) -> None:
-    values, axis = _filters(model, op), FILTER_AXES[flatbuffer_utils.opcode_to_name(model, op.opcodeIndex)]
-    assert values is not None
-    buffer = model.buffers[model.subgraphs[0].tensors[op.inputs[1]].buffer]
-    others = tuple(other for other in range(values.ndim) if other != axis)
-    step = np.abs(values).max(others, keepdims=True).clip(1e-20) / 127
-    buffer.data = (np.rint(values / step) * step).ravel().view(np.uint8)
 
 
 def _round_activation(model: schema.ModelT, number: int, low: float, high: float) -> None:

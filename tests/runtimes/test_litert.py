@@ -19,7 +19,7 @@ from compress.blocks import GhostPE
 from compress.cache import cached
 from compress.card import Preprocess, update_card
 from compress.deploy.pack import write_pack
-from compress.measure.latency import Bench
+from compress.measure.latency import TimingConfig
 from compress.outputs import leaves, map_leaves
 from compress.runtimes import RUNTIMES
 from compress.runtimes.base import Job
@@ -32,11 +32,12 @@ pytestmark = pytest.mark.skipif(bool(AS_SHIPPED.obstacle()), reason="the extra [
 
 
 class Heads(nn.Module):
-    """Its gate is new, and so all zeros. It has more than ten outputs, which LiteRT lists in alphabetical order."""
+    """With a gate of zeros, a filter that is all bias, and over ten outputs, which LiteRT lists alphabetically."""
 
     def __init__(self):
         super().__init__()
         self.stem, self.block = nn.Conv2d(1, 6, 3), GhostPE(6, 12, act="relu")
+        self.block.main.conv.weight.data[0], self.block.main.norm.bias.data[0] = 1e-12, 1  # as weight decay leaves some
 
     def forward(self, x):
         maps = self.block(self.stem(x))
@@ -125,7 +126,7 @@ def test_it_is_packed_by_default_and_timed_with_its_own_library_alone(job, tmp_p
     monkeypatch.setitem(RUNTIMES, "litert", AS_SHIPPED)
     for other in ("native", "openvino"):
         monkeypatch.setitem(RUNTIMES, other, RUNTIMES[other]._replace(default=False))
-    write_pack({"red\x1b[31m": job.model}, Bench(batch=2), None, (), Path("bench.pyz"))
+    write_pack({"red\x1b[31m": job.model}, TimingConfig(batch=2), None, (), Path("bench.pyz"))
     (bare := tmp_path / "bare").mkdir()
     for name in ("numpy", "ai_edge_litert"):
         for path in Path(import_module(name).__file__).parents[1].glob(f"{name}*"):
