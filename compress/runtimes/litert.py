@@ -151,13 +151,13 @@ class Quantiser:
         if self.layers.spares_all(spared):
             return build(self.job), weighted(spared)
         tool = quantizer.Quantizer(self.layers.content, recipe.static_wi8_ai8())
+        leave_in_float = partial(tool.update_quantization_recipe, algorithm_key=quantizer.AlgorithmName.NO_QUANTIZE)
+        # XNNPACK has it only in float. LiteRT's own int8 kernel makes MobileNetV3 four times as slow.
+        leave_in_float(".*", qtyping.TFLOperationName.HARD_SWISH)
         # A recipe knows a node by the tensors that it writes, each followed by a semicolon.
         if tensors := self.layers.tensors_of(float_layers).union(*(node.outputs for node in spared)):
-            tool.update_quantization_recipe(
-                f"(^|;)({'|'.join(map(re.escape, sorted(tensors)))});",
-                qtyping.TFLOperationName.ALL_SUPPORTED,
-                algorithm_key=quantizer.AlgorithmName.NO_QUANTIZE,
-            )
+            any_of_them = "|".join(map(re.escape, sorted(tensors)))
+            leave_in_float(f"(^|;)({any_of_them});", qtyping.TFLOperationName.ALL_SUPPORTED)
         ranges = self._ranges(careful)
         limits = self.layers.limits(ranges, spared)
         with _silenced():

@@ -40,7 +40,7 @@ class Heads(nn.Module):
         self.block.main.conv.weight.data[0], self.block.main.norm.bias.data[0] = 1e-12, 1  # as weight decay leaves some
 
     def forward(self, x):
-        maps = self.block(self.stem(x))
+        maps = self.block(nn.functional.hardswish(self.stem(x)))
         return {"maps": maps, "means": maps.mean((2, 3)), "first": [maps[:, :count] for count in range(1, 11)]}
 
 
