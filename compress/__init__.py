@@ -18,6 +18,7 @@ _HOMES = {
     "compile": "runtimes",
     "bench": "workflows.bench",
     "export": "deploy.export",
+    "predictor": "workflows.predictions",
     "decode": "tasks.centres",
 }
 __all__ = ["UserError", *_HOMES]

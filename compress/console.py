@@ -3,9 +3,15 @@
 import contextlib
 import io
 import logging
+import os
 import re
+import sys
+import threading
+import time
 import warnings
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from operator import length_hint
 from typing import TypeVar
 
 from rich.console import Console
@@ -13,11 +19,26 @@ from rich.markup import escape
 from rich.progress import track
 
 T = TypeVar("T")
+PATIENCE = 4.0
 
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 # Controls, separators of lines, marks that reorder text, the surrogates of a name that is not UTF-8, and what XML bars.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+@dataclass(eq=False)
+class _Work:
+    title: str
+    total: int  # 0 if it is not known
+    done: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.title}: {self.done:,}" + (f" of {self.total:,}" if self.total else "")
+
+
+_underway: list[_Work] = []  # the outermost first
+_last_said = 0.0
 
 
 def printable(text: str) -> str:
@@ -30,7 +51,10 @@ def printable_lines(text: str) -> str:
 
 
 def say(message: str) -> None:
+    global _last_said
     stderr.print(printable_lines(message), soft_wrap=True)
+    if not stderr.quiet:
+        _last_said = time.monotonic()
 
 
 @contextlib.contextmanager
@@ -55,6 +79,45 @@ def library_logs_silenced() -> Iterator[None]:
 
 
 def progress(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
-    """Iterate under a bar that leaves nothing behind, and shows only on a terminal."""
-    label = escape(printable(description))
-    yield from track(items, label, total, console=stderr, transient=True, disable=not stderr.is_terminal)
+    """Iterate under a bar that leaves nothing behind, and shows only on a terminal. Elsewhere `heartbeat` tells."""
+    work = _Work(printable(description), total or length_hint(items))
+    _underway.append(work)
+    try:
+        for item in track(
+            items, escape(work.title), total, console=stderr, transient=True, disable=not stderr.is_terminal
+        ):
+            yield item
+            work.done += 1
+    finally:
+        _underway.remove(work)
+
+
+@contextlib.contextmanager
+def heartbeat() -> Iterator[None]:
+    """Say what is under way whenever nothing has been said for `PATIENCE` seconds, unless a bar shows it."""
+    start, finished, file = time.monotonic(), threading.Event(), sys.stderr
+    if is_copied := file is sys.__stderr__ and file is not None:  # a noisy library is silenced at the descriptor
+        file = os.fdopen(os.dup(file.fileno()), "w", errors="backslashreplace")
+
+    def beat() -> None:
+        spoke = start
+        while not finished.wait(PATIENCE / 4):
+            now, works = time.monotonic(), list(_underway)
+            if works and stderr.is_terminal:
+                spoke = now
+            elif now - max(spoke, _last_said) >= PATIENCE:
+                # Not through `stderr`, which is hushed during rehearsals.
+                print(f"[{now - start:.0f} s] {'; '.join(map(str, works)) or 'Working'}", file=file, flush=True)
+                spoke = now
+
+    thread = threading.Thread(target=beat, daemon=True)
+    if os.environ.get("RANK", "0") == "0":  # under torchrun, the first process speaks for all
+        thread.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        if thread.is_alive():
+            thread.join()
+        if is_copied:
+            file.close()

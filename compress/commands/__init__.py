@@ -8,6 +8,7 @@ from collections.abc import Callable
 import typer
 
 from compress.commands import bench, evaluate, export, inspect, pack, predict, report, run, search, swap, train
+from compress.commands.choices import checked_first
 from compress.commands.groups import spelt_out
 from compress.errors import UserError, ran_out_of_memory
 
@@ -33,7 +34,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "predict": predict.predict,
 }
 for name, command in COMMANDS.items():
-    app.command(name)(spelt_out(command))
+    app.command(name)(checked_first(spelt_out(command)))
 
 
 def _message(error: Exception) -> str | None:

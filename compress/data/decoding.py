@@ -1,9 +1,11 @@
 """From an image file or array to bytes, as a viewer would show it.
 
-It needs only NumPy and Pillow, and tifffile for what `bands` reads. Faults are raised as OSError or ValueError.
+It needs only NumPy and Pillow, and tifffile for what `bands` reads. Exported packages carry it, so its imports are
+relative. Faults are raised as OSError or ValueError, which `named` turns into a message.
 """
 
 import contextlib
+import itertools
 import sys
 import warnings
 from collections.abc import Iterator
@@ -12,8 +14,9 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageSequence
 
-from compress.data.bands import is_beyond_pillow, read_bands
-from compress.data.stretching import stretched
+from ..errors import UserError, first_line
+from .bands import is_beyond_pillow, read_bands
+from .stretching import stretched
 
 MAX_PIXELS = 120_000_000
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # by the number of channels
@@ -27,16 +30,37 @@ TRANSPOSITIONS = {  # by EXIF orientation: what turns the stored pixels into the
     8: Image.Transpose.ROTATE_90,
 }
 _PREVIEW_OR_MASK = 0b101  # the bits of a TIFF's NewSubfileType that say that it is no page of its own
+Source = Path | np.ndarray | Image.Image
+FAULTS = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 
 
-def _has_more_pages(image: Image.Image) -> bool:
+@contextlib.contextmanager
+def named(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except FAULTS as error:
+        if isinstance(source, Path):
+            raise UserError(f"Cannot read the image {source}: {first_line(error)}. Repair or remove it.") from error
+        kind = f"shape {source.shape}" if isinstance(source, np.ndarray) else f"mode {source.mode}"
+        raise UserError(f"Cannot read an image of {kind}: {first_line(error)}.") from error
+
+
+def is_page(image: Image.Image) -> bool:
+    """Whether the frame that the image is at is one in its own right."""
+    return image.format != "TIFF" or not image.getexif().get(ExifTags.Base.NewSubfileType, 0) & _PREVIEW_OR_MASK
+
+
+def has_more_pages(image: Image.Image) -> bool:
     if image.format == "MPO" or not getattr(image, "is_animated", False):  # a camera's JPEG with its preview
         return False
     if image.format != "TIFF":
         return True
-    kinds = [page.getexif().get(ExifTags.Base.NewSubfileType, 0) for page in ImageSequence.Iterator(image)]
-    image.seek(0)
-    return any(not kind & _PREVIEW_OR_MASK for kind in kinds[1:])
+    try:
+        return any(map(is_page, itertools.islice(ImageSequence.Iterator(image), 1, None)))
+    except TypeError:  # Pillow's word for a page that is cut off
+        return True
+    finally:
+        image.seek(0)
 
 
 @contextlib.contextmanager
@@ -47,7 +71,7 @@ def opened(path: Path) -> Iterator[Image.Image]:
     with image:
         if image.width * image.height > MAX_PIXELS:
             raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
-        if _has_more_pages(image):
+        if has_more_pages(image):
             raise ValueError("it has several pages or frames, each of which needs a file of its own")
         yield image
 
@@ -103,6 +127,13 @@ def _deep_colour(image: Image.Image, path: Path) -> np.ndarray | None:
     return high.astype(np.uint16) << 8 | low
 
 
+def _in_bytes(image: Image.Image, stretch: str) -> Image.Image:
+    displayed = _displayed(image)
+    if displayed.mode.startswith(("I", "F")):  # thermal values span a narrow range, which convert() would clip
+        return Image.fromarray(stretched(np.asarray(displayed), stretch))
+    return displayed
+
+
 def _from_file(path: Path, stretch: str, channels: int) -> Image.Image:
     with opened(path) as image:
         deep = None if stretch == "min-max" else _deep_colour(image, path)
@@ -111,10 +142,7 @@ def _from_file(path: Path, stretch: str, channels: int) -> Image.Image:
                 return Image.fromarray(stretched(deep, stretch))
             alpha = (deep[..., 3:] >> 8).astype(np.uint8)
             return Image.fromarray(np.dstack([stretched(deep[..., :3], stretch), alpha]))
-        displayed = _displayed(image)
-        if displayed.mode.startswith(("I", "F")):  # thermal values span a narrow range, which convert() would clip
-            return Image.fromarray(stretched(np.asarray(displayed), stretch))
-        return displayed.copy()
+        return _in_bytes(image, stretch).copy()
 
 
 def _converted(image: Image.Image, channels: int) -> np.ndarray:
@@ -125,8 +153,10 @@ def _converted(image: Image.Image, channels: int) -> np.ndarray:
     return np.atleast_3d(np.asarray(image.convert(MODES[channels])))
 
 
-def decode(source: Path | np.ndarray, stretch: str = "robust", channels: int = 3) -> np.ndarray:
+def decode(source: Source, stretch: str = "robust", channels: int = 3) -> np.ndarray:
     """H × W × `channels` bytes: grey for 1, RGB for 3, RGBA for 4, or else the bands of a source that has as many."""
+    if isinstance(source, Image.Image):
+        return _converted(_in_bytes(source, stretch), channels)
     if not isinstance(source, np.ndarray):
         if not is_beyond_pillow(source):
             return _converted(_from_file(source, stretch, channels), channels)

@@ -1,10 +1,9 @@
 """Finding image files and reading them, with a message that names any that cannot be read."""
 
-import contextlib
 import os
 import re
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from PIL import Image
 
 from compress.card import Size
 from compress.data import bands, decoding
-from compress.errors import UserError, first_line
+from compress.errors import UserError
 
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}
 SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
@@ -68,16 +67,6 @@ def find_files(folder: Path, suffixes: Collection[str] = SUFFIXES) -> list[Path]
     return sorted(found)
 
 
-@contextlib.contextmanager
-def _named(source: Path | np.ndarray) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        if isinstance(source, np.ndarray):
-            raise UserError(f"Cannot read an image of shape {source.shape}: {first_line(error)}.") from error
-        raise UserError(f"Cannot read the image {source}: {first_line(error)}. Repair or remove it.") from error
-
-
 @dataclass(frozen=True)
 class Header:
     size: Size  # as displayed
@@ -85,7 +74,7 @@ class Header:
 
 
 def read_header(path: Path) -> Header:
-    with _named(path):
+    with decoding.named(path):
         if bands.is_beyond_pillow(path):
             return Header(bands.size_of(path), 1)
         with decoding.opened(path) as image:
@@ -98,12 +87,12 @@ def displayed_size(path: Path) -> Size:
     return read_header(path).size
 
 
-def read_pixels(source: Path | np.ndarray, stretch: str = "robust", channels: int = 3) -> np.ndarray:
+def read_pixels(source: decoding.Source, stretch: str = "robust", channels: int = 3) -> np.ndarray:
     """H × W × `channels` bytes. `stretch` is the rule for deeper samples."""
-    with _named(source):
+    with decoding.named(source):
         return decoding.decode(source, stretch, channels)
 
 
-def read_image(source: Path | np.ndarray, stretch: str = "robust") -> Image.Image:
+def read_image(source: decoding.Source, stretch: str = "robust") -> Image.Image:
     """8-bit RGB, as a viewer would show it."""
     return Image.fromarray(read_pixels(source, stretch))

@@ -69,6 +69,10 @@ def _on_canvas(image: Image.Image, preprocess: "Preprocess", mean: tuple[float, 
     background = tuple(round(255 * value) for value in mean) if preprocess.fit == "border" else 0
     canvas = Image.new(image.mode, (width, height), background)
     if preprocess.fit == "letterbox":
+        if preprocess.padding == "edge":
+            margins = [(0, height - resized.height), (0, width - resized.width), (0, 0)]
+            pixels = np.asarray(resized)
+            return Image.fromarray(np.pad(pixels, margins[: pixels.ndim], "edge"))
         canvas.paste(resized)  # at the top left
         return canvas
     top, left = input_corner(preprocess)
@@ -87,3 +91,11 @@ def to_canvas(pixels: np.ndarray, preprocess: "Preprocess") -> np.ndarray:
     # Band by band, because Pillow would weigh the others by a fourth, which it takes for alpha.
     bands = zip(pixels.transpose(2, 0, 1), preprocess.mean, strict=True)
     return np.dstack([np.asarray(_on_canvas(Image.fromarray(band), preprocess, (mean,))) for band, mean in bands])
+
+
+def to_input(pixels: np.ndarray, preprocess: "Preprocess") -> np.ndarray:
+    """1 × C × H × W floats: what the network sees of an image's bytes, as `Pixels.inputs` gives it for a whole set."""
+    (height, width), (top, left) = preprocess.size, input_corner(preprocess)
+    planes = to_canvas(pixels, preprocess)[top : top + height, left : left + width].transpose(2, 0, 1)
+    mean, std = (np.array(each, np.float32)[:, None, None] * 255 for each in (preprocess.mean, preprocess.std))
+    return np.ascontiguousarray((planes - mean) / std)[None]

@@ -1,6 +1,7 @@
 """Detections, drawn on their images."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import matplotlib as mpl
@@ -21,11 +22,16 @@ class Scene(NamedTuple):
     foreground: np.ndarray | None
 
 
+@cache
+def _font(size: int) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(f"{mpl.get_data_path()}/fonts/ttf/DejaVuSans.ttf", size)
+
+
 def draw(image: Image.Image, boxes: Sequence[dict[str, Any]], truths: Sequence[Sequence[float]] = ()) -> Image.Image:
     zoom = -(-LEAST_SIDE // max(image.size))
     image = image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)
     pen, unit = ImageDraw.Draw(image), max(image.size) // LEAST_SIDE + 1
-    font = ImageFont.truetype(f"{mpl.get_data_path()}/fonts/ttf/DejaVuSans.ttf", 10 * unit)
+    font = _font(10 * unit)
     for corners in truths:
         pen.rectangle([edge * zoom for edge in corners], outline=TRUE, width=unit)
     taken: list[tuple[float, float]] = []

@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from compress.card import Size
+from compress.tasks.answers import BOX_CHANNELS, STRIDE, peaks
 
-STRIDE = 4
 MAX_DETECTIONS = 100
 OBJECTS_AT_ONCE = 128  # each takes a whole map while its kernel is drawn, and a crowded batch has thousands
 FOREGROUND_ALPHA = 0.95
@@ -66,18 +65,9 @@ def boxes_at(maps: Tensor, image: Tensor, cell: Tensor) -> Tensor:
     return torch.cat([cell + offset - half, cell + offset + half], dim=-1)
 
 
-def _peaks(maps: Tensor) -> Tensor:
-    """N × (classes × H × W): the logit of each 3×3 local maximum of a centre map, and -inf elsewhere."""
-    logits = maps[:, :-4]
-    around = F.pad(logits, (1, 1, 1, 1), value=-torch.inf)  # max_pool2d is several times slower: it finds indices too
-    around = around[..., :-2].maximum(around[..., 1:-1]).maximum(around[..., 2:])
-    around = around[:, :, :-2].maximum(around[:, :, 1:-1]).maximum(around[:, :, 2:])
-    return torch.where(logits == around, logits, -torch.inf).flatten(1)
-
-
 def most_peaks(maps: Tensor, score: float) -> int:
     """The most detections above `score` in any one image."""
-    return int((_peaks(maps).sigmoid() > score).sum(dim=1).max())
+    return max(len(peaks(image, score)) for image in maps.numpy(force=True))
 
 
 def decode(maps: Tensor, limit: int = MAX_DETECTIONS) -> Tensor:
@@ -86,8 +76,8 @@ def decode(maps: Tensor, limit: int = MAX_DETECTIONS) -> Tensor:
     A detection is a 3×3 local maximum of a centre map. Rows beyond the last of those have a score of 0.
     """
     maps = torch.as_tensor(maps)
-    peaks, (height, width) = _peaks(maps), maps.shape[2:]
-    best = peaks.topk(min(limit, peaks.shape[1]))
-    label, y, x = best.indices // (height * width), best.indices // width % height, best.indices % width
-    corners = boxes_at(maps, torch.arange(len(maps))[:, None], torch.stack([x, y], dim=-1)) * STRIDE
-    return torch.cat([corners, best.values.sigmoid()[..., None], label[..., None]], dim=-1)
+    rows = torch.zeros(len(maps), min(limit, maps[0, :-BOX_CHANNELS].numel()), 6)
+    for own, image in zip(rows.numpy(), maps.float().numpy(force=True), strict=True):
+        found = peaks(image, limit=limit)
+        own[: len(found)] = found
+    return rows.to(maps.device)

@@ -9,6 +9,7 @@ from torch import Generator, Tensor, nn
 
 from compress.data.dataset import Sample
 from compress.outputs import leaves
+from compress.tasks import answers
 from compress.tasks.base import BLOCKS, Scores, Task, relative_error
 from compress.tasks.recipes import Recipe, Share
 
@@ -92,9 +93,7 @@ class Classify(Task):
 
     def interpret(self, outputs: Tensor) -> Tensor:
         """N × 5 × (probability, class), best first."""
-        probabilities = _per_class(outputs).softmax(dim=1)
-        best = probabilities.topk(min(5, probabilities.shape[1]))
-        return torch.stack([best.values, best.indices.float()], dim=-1)
+        return torch.from_numpy(answers.ranked(outputs.float().numpy(force=True)))
 
     def score(self, predictions: Tensor) -> Scores:
         hits = (predictions[..., 1] == self.labels[:, None]).double()
@@ -105,8 +104,4 @@ class Classify(Task):
         return [100 * hits[block != number].mean().item() for number in block.unique()]
 
     def describe(self, predictions: Tensor, threshold: float) -> list[dict[str, Any]]:
-        ranked = [
-            [{"label": self.classes[int(number)], "score": score} for score, number in image]
-            for image in predictions.tolist()
-        ]
-        return [{**guesses[0], "top5": guesses} for guesses in ranked]
+        return [answers.labelled(image, self.classes) for image in predictions.numpy()]

@@ -15,7 +15,7 @@ from compress.data.dataset import Box, Sample
 from compress.data.resizing import letterbox_scale
 from compress.errors import UserError
 from compress.models.classes import BOX_CHANNELS
-from compress.tasks import average_precision, centre_losses, centres
+from compress.tasks import answers, average_precision, centre_losses, centres
 from compress.tasks.augment import Views, jitter, uniform
 from compress.tasks.base import BLOCKS, THRESHOLD, Scores, Task, relative_error
 from compress.tasks.recipes import Recipe, Share
@@ -154,13 +154,14 @@ class Detect(Task):
             for image, (rows, columns) in enumerate(cells.tolist())
         ]
 
-    def _detections(self, predictions: Tensor, threshold: float = 0.0) -> np.ndarray:
+    def _in_originals(self, predictions: Tensor, threshold: float) -> list[np.ndarray]:
+        images = zip(predictions.numpy(), self.scales.tolist(), self.pixels.sizes.tolist(), strict=True)
+        return [answers.in_original(rows[rows[:, 4] > threshold], scale, size) for rows, scale, size in images]
+
+    def _detections(self, predictions: Tensor) -> np.ndarray:
         """Rows of (image, left, top, right, bottom, score, class), in the pixels of the original images."""
-        limits = torch.from_numpy(self.pixels.sizes).flip(1).repeat(1, 2)[:, None]
-        corners = (predictions[..., :4] / self.scales[:, None, None]).clamp(min=0).minimum(limits)
-        image = torch.arange(len(self)).view(-1, 1, 1).expand(-1, predictions.shape[1], 1)
-        kept = (predictions[..., 4] > threshold) & (corners[..., 2:] > corners[..., :2]).all(dim=-1)
-        return torch.cat([image, corners, predictions[..., 4:]], dim=-1)[kept].double().numpy()
+        images = enumerate(self._in_originals(predictions, 0))
+        return np.vstack([np.column_stack([np.full(len(rows), float(image)), rows]) for image, rows in images])
 
     def _matched(self, predictions: Tensor, thresholds: int) -> average_precision.Coco:
         if not np.any(self.truths[:, 5] == average_precision.COUNTED):
@@ -192,8 +193,4 @@ class Detect(Task):
         return [100 * float(np.nanmean(scorer.precision(without=block))) for block in blocks]
 
     def describe(self, predictions: Tensor, threshold: float) -> list[dict[str, Any]]:
-        described: list[dict[str, Any]] = [{"boxes": []} for _ in predictions]
-        for image, *corners, score, label in self._detections(predictions, threshold).tolist():
-            box = {"label": self.classes[int(label)], "score": score, "box": [round(edge, 1) for edge in corners]}
-            described[int(image)]["boxes"].append(box)
-        return described
+        return [answers.boxed(rows, self.classes) for rows in self._in_originals(predictions, threshold)]

@@ -70,6 +70,8 @@ def test_the_c_example_gives_pythons_outputs_and_boxes(tmp_path, target, precisi
     maps = np.fromfile("raw", np.float32).reshape(1, 6, 8, 12)
     assert error(maps, model(inputs)) < (1e-4 if precision == "fp32" else 0.1)
     wanted = [row for row in compress.decode(maps)[0].tolist() if row[4] > 0.3]
+    wanted = [[*np.clip(row[:4], 0, (48, 32, 48, 32)), *row[4:]] for row in wanted]
+    wanted = [row for row in wanted if row[2] > row[0] and row[3] > row[1]]
     assert wanted and [line.split(" ", 5)[5] for line in lines] == [names[int(row[5])] for row in wanted]
     np.testing.assert_allclose(
         [list(map(float, line.split()[:5])) for line in lines], np.array(wanted)[:, :5], atol=0.06
@@ -152,7 +154,10 @@ def build_c(source="c/example.c"):
 def test_no_text_of_a_card_becomes_c():
     hostile = 'x */\n#error injected\n/* " \\'
     model = Step(lambda y: y.mean((2, 3)), channels=1)
-    preprocess = Preprocess.model_construct(size=(8, 8), interpolation=hostile, mean=(0,), std=(1e-05,))
+    preprocess = Preprocess(size=(8, 8), mean=(0,), std=(1e-05,))
+    set_card(model, Card(preprocess=preprocess.model_copy(update={"interpolation": hostile})))
+    with pytest.raises(compress.UserError, match="interpolation"):
+        export(model, "c", X[:, :1], format="c")
     set_card(model, Card(class_names=(hostile, "b", "c", "d"), preprocess=preprocess))
     model.conv.bias.data[0] = 1e9
     export(model, "c", X[:, :1], format="c")

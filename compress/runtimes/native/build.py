@@ -19,14 +19,14 @@ from compress.runtimes.native import driver, llvm_linker
 from compress.runtimes.native.executable import ENTRY, Bundle
 from compress.runtimes.native.program import KernelCall, Program, compile_program
 from compress.runtimes.native.quantisation import Grid
-from compress.runtimes.native.targets import NEEDS
+from compress.runtimes.native.targets import NEEDS, TARGETS
 from compress.runtimes.reference import Outputs, Run, outputs_of
 
 
 def runs_here(target: str) -> bool:
-    if check_choice("target", target, ("host", *NEEDS)) == "host":
+    if check_choice("target", target, TARGETS) == "host":
         return True
-    return sys.platform == "linux" and set(NEEDS[target]) <= set(instruction_sets())
+    return sys.platform == "linux" and target in NEEDS and set(NEEDS[target]) <= set(instruction_sets())
 
 
 def bundle(program: Program, extra: dict[str, list[KernelCall]] | None = None) -> Bundle:

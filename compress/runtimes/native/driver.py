@@ -34,8 +34,8 @@ def _define(module: ir.Module, name: str, steps: list[KernelCall]) -> ir.Functio
 
 
 def _emit(module: ir.Module, program: Program) -> bytes:
-    architecture = "x86_64" if program.target.halide.startswith("x86") else "aarch64"
-    module.triple = llvm.get_process_triple() if program.target.name == "host" else f"{architecture}-unknown-linux-gnu"
+    foreign = program.target.triple.replace("-", "-unknown-", 1)
+    module.triple = llvm.get_process_triple() if program.target.name == "host" else foreign
     return assemble(str(module))
 
 

@@ -21,9 +21,11 @@ TARGETS = {
     "x86-64-avx512-vnni": f"x86-64-linux-{_AVX512}",
     "arm64": "arm-64-linux",
     "arm64-dotprod": "arm-64-linux-arm_dot_prod",
+    "android-arm64": "arm-64-android",
+    "android-arm64-dotprod": "arm-64-android-arm_dot_prod",
 }
 
-# What a CPU needs to run each target's code, by NumPy's names. The best of each architecture comes first.
+# What a CPU needs to run each Linux target's code, by NumPy's names. The best of each architecture comes first.
 NEEDS = {
     "x86-64-avx512-vnni": ("AVX512_CLX",),
     "x86-64-avx512": ("AVX512_SKX",),
@@ -50,6 +52,20 @@ class Target:
     @property
     def architecture(self) -> str:
         return self.halide.partition("-")[0]
+
+    @property
+    def machine(self) -> str:
+        """The architecture, as compilers and `platform.machine()` name it on Linux."""
+        return "x86_64" if self.architecture == "x86" else "aarch64"
+
+    @property
+    def system(self) -> str:
+        return self.halide.split("-")[2]
+
+    @property
+    def triple(self) -> str:
+        """What the names of its cross-compilers start with."""
+        return f"{self.machine}-linux-{'android' if self.system == 'android' else 'gnu'}"
 
     @property
     def multiplies_by_lane(self) -> bool:
