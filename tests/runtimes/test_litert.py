@@ -110,8 +110,9 @@ def test_only_the_layers_that_cost_the_answers_stay_in_float(tmp_path):
     assert {"3", "5"} <= spared and not spared & {"1", "7", "9"}
 
 
-def test_a_described_model_runs_by_its_own_names_and_holds_its_card(job):
-    content = import_module("compress.runtimes.tflite_source").described(job, runtimes.build(job, "litert", "fp32"))
+def test_an_export_runs_by_its_own_names_and_holds_its_card(job):
+    compress.export(job.model, "model.tflite", job.example, format="litert")
+    content = Path("model.tflite").read_bytes()
     got = interpreter(model_content=content).get_signature_runner()(images=job.example.permute(0, 2, 3, 1).numpy())
     assert error(got["first_9"].transpose(0, 3, 1, 2), leaves(job.outputs)[-1]) < 1e-5
     model = import_module("ai_edge_litert.tools.flatbuffer_utils").read_model_from_bytearray(content)
