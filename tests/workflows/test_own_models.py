@@ -1,5 +1,6 @@
 """Models that are neither built in nor labelled, from the swap to the export."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from compress.outputs import leaves
 from compress.store.folder import fingerprint
 from compress.tasks.agreement import Agreement, points
 from tests import own_models
-from tests.helpers import TINY, colours, error, needs_native
+from tests.helpers import ROOT, TINY, colours, error, needs_native
 
 UNET = f"{own_models.__file__}:unet"
 QUICK = "--runtime", "onnxruntime", "--seconds", 0.1
@@ -103,6 +104,14 @@ def test_a_result_of_the_library_is_reported(cli):
     assert [each["macs"] for each in section["results"][0]["models"]] == [
         compress.count(each, example).macs for each in models.values()
     ]
+
+
+def test_the_manuals_example_runs(cli):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/own-model.md").read_text(), re.DOTALL)
+    exec(example, names := {"__name__": "example"})
+    exported = compress.create("runs/small.onnx")
+    assert error(exported(names["example"])["mask"], names["small"](names["example"])["mask"]) < 1e-4
+    assert cli("inspect", "runs/small")["macs"] <= 0.5 * compress.count(names["model"], names["example"]).macs
 
 
 def test_a_segmenter_is_swapped_on_plain_images_and_sees_all_of_each(cli):
