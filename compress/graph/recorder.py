@@ -15,6 +15,7 @@ from compress.graph.ops import Op
 from compress.graph.rules import RULES, moves
 
 Observer = Callable[[Op, Tensor], None]  # gets each layer that has weights, and its input as the layer saw it
+STOP_SOONER = "If it ends in a threshold or non-maximum suppression, pass a module that stops before that."
 COPIES = {"contiguous", "clone", "detach", "data", "float", "to", "type", "type_as"}
 READS_VALUES = {"__bool__", "__int__", "__float__", "__index__", "__array__", "item", "tolist", "numpy"}
 # These take only a shape or a type from their first tensor, and the next from their second.
@@ -90,8 +91,7 @@ class Recorder(TorchFunctionMode):
         if full_name in READS_VALUES:
             raise UserError(
                 f"This model cannot be traced: '{self._running[-1][0] or 'forward'}' reads a tensor's values in "
-                "Python, so what it computes may depend on the image. If that is a last step, such as a threshold or "
-                "non-maximum suppression, pass a module that stops before it."
+                f"Python, so what it computes may depend on the image. {STOP_SOONER}"
             )
         if _overwrites_first(full_name) and isinstance(op_args[0], Tensor):  # a constant, whose old values matter
             op_args = (op_args[0].clone(), *op_args[1:])

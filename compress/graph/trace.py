@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from compress.blocks.layers import Block
 from compress.errors import UserError, first_line
 from compress.graph.ops import Op
-from compress.graph.recorder import Observer, Recorder
+from compress.graph.recorder import STOP_SOONER, Observer, Recorder
 from compress.graph.rules.base import constant
 from compress.outputs import leaves
 
@@ -110,7 +110,7 @@ def trace(
                 raise TraceFailed(str(error), recorder.ops) from error
     returned = [recorder.resolve(leaf) for leaf in leaves(result)]
     if not any(isinstance(each, Op) for each in returned):
-        raise UserError("This model cannot be traced: it returns no tensor that depends on its input.")
+        raise UserError(f"This model cannot be traced: it returns no tensor that depends on its input. {STOP_SOONER}")
     outputs = [each if isinstance(each, Op) else constant(each) for each in returned]  # such as a detector's anchors
     recorded = [*recorder.ops, *(op for op in outputs if op.number < 0)]
     needed = {recorded[0], *outputs}
