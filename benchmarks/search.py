@@ -1,157 +1,138 @@
-"""The search against each single method and stock Torch-Pruning, at equal native speed-ups and equal fine-tuning.
+"""The search against the best that a user can assemble without it.
 
-It needs `pip install torch-pruning`, and a trained classifier's folder. Run again, it continues.
+That is stock Torch-Pruning at several ratios, times several input sizes. Each of those models is distilled from the
+original's logits for as long as the search's model was trained, and timed on every other runtime in fp32 and int8.
+It needs `pip install torch-pruning`, a trained classifier's folder, and the folder that `search --max-loss` made of it.
+Run again, it continues.
 """
 
 import copy
 import time
-from collections.abc import Callable
-from functools import partial
-from pathlib import Path
+from itertools import islice, product
 
-import torch
 import torch_pruning
-from torch import Tensor, nn
+from torch import nn
 
 import compress
 from benchmarks import common
-from compress.card import example_for, update_card
+from compress import runtimes
+from compress.card import card_of, example_for, update_card
+from compress.files import write_text
 from compress.measure.corpus import Corpus
-from compress.measure.entries import entry_for, protocol_for, run_for
-from compress.measure.latency import Bench, result_of, time_models
-from compress.measure.statistics import speedup
-from compress.methods import edits, plan
-from compress.report import document, tables
-from compress.report.analysis import Analysis
-from compress.report.table import Cell, Table, number, points, ratio
-from compress.store import results, versioned
+from compress.measure.entries import describe
+from compress.measure.latency import TimingConfig, result_of, time_models
+from compress.report import tables
+from compress.report.analysis import Analysis, Timed, fastest, gain
+from compress.report.table import Cell, Table, number, ratio
+from compress.store import results
+from compress.store.results import BASELINE
+from compress.tasks import recipe_for
+from compress.tasks.recipes import Recipe
+from compress.training.checkpoint import Checkpoint
+from compress.training.loop import Trainer
 from compress.training.process import tune_for_training
-from compress.workflows.search.search import Goal, Search
-from compress.workflows.single import TrainingConfig, teach
-from compress.workflows.spec import Variant, folder_name
-from compress.workflows.variants import build, follow
+from compress.workflows.search.subject import on_native
 
-NATIVE = Bench(runtimes=("native",), seconds=4)
+OURS = "search"
+TIMED_STEPS = 6
 
 
-def kept_inputs(old: Tensor, new: Tensor) -> list[int]:
-    """Found by their weights. Distillation needs them, to give this peer the same help as the others."""
-    old, first = (
-        old.reshape(*old.shape[:2], -1)[..., 0],
-        new.reshape(*new.shape[:2], -1)[new.flatten(1).abs().sum(1).argmax(), :, 0],
+def assembled(original: nn.Module, pruning_ratio: float, scale: float) -> nn.Module:
+    """As Torch-Pruning's README does it: L1 importance in every layer but the classifier, and widths rounded to 8."""
+    model, example = copy.deepcopy(original), example_for(original)
+    if pruning_ratio:
+        classifier = [layer for layer in model.modules() if isinstance(layer, nn.Linear)][-1:]
+        importance = torch_pruning.importance.GroupMagnitudeImportance(p=1)
+        options = {"pruning_ratio": pruning_ratio, "ignored_layers": classifier, "round_to": 8}
+        torch_pruning.pruner.BasePruner(model, example, importance, **options).step()
+    model = compress.swap(model, "resize", example, scale=scale) if scale < 1 else model
+    update_card(model, methods=("torch-pruning",))
+    return model
+
+
+def trainer(model: nn.Module, original: nn.Module, corpus: Corpus, recipe: Recipe, features: bool = False) -> Trainer:
+    task = corpus.task(original, "train")
+    return Trainer(model, task, recipe, teacher=original, inherited=features, accelerate=on_native)
+
+
+def step_seconds(model: nn.Module, original: nn.Module, corpus: Corpus, features: bool = False) -> float:
+    steps = trainer(copy.deepcopy(model), original, corpus, recipe_for("classify"), features).steps(0)
+    next(steps)  # which compiles
+    start = time.process_time()
+    count = len(list(islice(steps, TIMED_STEPS)))
+    return (time.process_time() - start) / count
+
+
+def better_rate(model: nn.Module, original: nn.Module, corpus: Corpus) -> float:
+    """The recipe's rate for tuning, or the higher one that the search trains at, by one epoch and on val."""
+    recipe, scores = recipe_for("classify", epochs=1), {}
+    for rate in (recipe.tuning_rate, recipe.tuning_rate * recipe.features_rate):
+        pilot = trainer(copy.deepcopy(model), original, corpus, recipe.model_copy(update={"tuning_rate": rate}))
+        scores[rate] = pilot.fit(corpus.validation(model), title="Choosing the rate")[-1]["val"]
+    return max(scores, key=scores.__getitem__)
+
+
+def comparison(analysis: Analysis, precision: str) -> tuple[str, Table]:
+    ours = analysis.timed[OURS, "native", precision]
+
+    def score(timed: Timed) -> float:
+        return analysis.score(analysis.by_name[timed.timing.model], timed) or 0
+
+    def record(timed: Timed) -> dict[str, Cell | str]:
+        names: dict[str, Cell | str] = timed.timing.model_dump(include={"model", "runtime", "precision"})
+        figures = {"ms": number(timed.ms), "top-1": number(score(timed), 1)}
+        return names | figures | {"the search's model on native is faster by": ratio(gain(timed, ours))}
+
+    theirs = [entry for entry in analysis.models if entry.name != OURS]
+    sound = [timed for entry in theirs for timed in analysis.peers(entry, "int8")]
+    rival = fastest(timed for timed in sound if score(timed) >= score(ours)) or max(sound, key=score)
+    own = [timed for timed in analysis.timed.values() if timed.timing.model == OURS]
+    best = filter(None, (analysis.best_other(entry, "int8") for entry in theirs))
+    answer = (
+        f"The search's model scores {score(ours):.1f}, and on native is {ratio(gain(rival, ours)).text} as fast as "
+        f"{rival.title}, which scores {score(rival):.1f}: the fastest of the others to score as well, or their best."
     )
-    return (first[:, None] == old[torch.isin(old, first).sum(dim=1).argmax()]).int().argmax(dim=1).tolist()
-
-
-def stock_pruning(share: float, model: nn.Module) -> nn.Module:
-    """As its README does it: L1 importance over every layer but the classifier, with widths rounded to 8."""
-    pruned, example = copy.deepcopy(model), example_for(model)
-    options = {"pruning_ratio": 1 - share**0.5, "ignored_layers": [pruned.get_classifier()], "round_to": 8}
-    pruner = torch_pruning.pruner.BasePruner(
-        pruned, example, torch_pruning.importance.GroupMagnitudeImportance(p=1), **options
-    )
-    pruner.step()
-    twin, before = copy.deepcopy(model), dict(model.named_modules())
-    for name, layer in pruned.named_modules():  # the same widths as recorded edits, so that the folder can be loaded
-        if (
-            isinstance(layer, nn.Conv2d | nn.Linear | nn.BatchNorm2d)
-            and layer.weight.shape != before[name].weight.shape
-        ):
-            inputs = (
-                kept_inputs(before[name].weight, layer.weight)
-                if getattr(layer, "groups", 1) == 1 < layer.weight.ndim
-                else None
-            )
-            edits.apply(
-                twin,
-                edits.Select(layer=name, inputs=inputs or range(len(layer.weight)), outputs=range(len(layer.weight))),
-            )
-    twin.load_state_dict(pruned.state_dict())
-    update_card(twin, methods=("torch-pruning",))
-    return twin
-
-
-def gain_of(model: nn.Module, changed: nn.Module) -> float:
-    old, new = time_models({"old": model, "new": changed}, NATIVE, brief=True)
-    return speedup(old.samples_ms, new.samples_ms).value
-
-
-def share_for(goal: float, model: nn.Module, change: Callable[[float, nn.Module], nn.Module]) -> float:
-    """The largest share of the MACs, in steps of 4%, that is measured to reach the goal."""
-    share = min(1.0, 1.04 / goal)
-    while (gain := gain_of(model, change(share, model))) < goal:
-        share *= min(0.96, gain / goal)
-    return round(share, 3)
-
-
-def l1(share: float, model: nn.Module, corpus: Corpus | None = None) -> nn.Module:
-    return build(Variant(method="l1", macs=share), model, corpus)
+    notes = [tables.conditions(analysis), "Each other model is on its fastest runtime that keeps its score."]
+    return answer, Table.of("search", "Measured side by side", list(map(record, (*own, *best))), notes)
 
 
 def main() -> None:
     parser = common.parser(__doc__, "search")
-    parser.add_argument("model")
+    parser.add_argument("original", help="a trained classifier's folder")
+    parser.add_argument("found", help="the folder that the search made of it")
     parser.add_argument("--data", required=True)
-    parser.add_argument("--epochs", type=int, default=3)
-    parser.add_argument("--work", type=Path, default=Path("runs/search-benchmark"), help="where the models go")
+    parser.add_argument("--epochs", type=int, required=True, help="that the search's model was trained for")
+    parser.add_argument("--ratios", type=float, nargs="+", default=[0, 0.15, 0.3, 0.45])
+    parser.add_argument("--scales", type=float, nargs="+", default=[1, 0.875, 0.75, 0.625])
+    parser.add_argument("--runtimes", nargs="+", default=[n for n in runtimes.default_peers() if n != "native"])
+    parser.add_argument("--seconds", type=float, default=60)
     arguments = parser.parse_args()
     tune_for_training()
-    model, corpus, work = compress.load(arguments.model), Corpus(arguments.data), arguments.work
-    changes, notes = {"baseline": (copy.deepcopy, {})}, []
-    for goal in (1.5, 2.0):
-        if not (path := work / f"{goal}.json").exists():
-            start = time.perf_counter()
-            versioned.write(path, plan.KIND, Search(model, corpus, Goal(speedup=goal), NATIVE).choose(model)[0])
-            notes.append(f"The search for {goal}× took {time.perf_counter() - start:.0f} s.")
-        steps = versioned.read(path, plan.KIND, plan.Plan)
-        changes[f"search {goal}×"] = partial(follow, steps, corpus=corpus), steps.model_dump()
-        for name, change, fitted in (
-            ("l1", l1, partial(l1, corpus=corpus)),
-            ("Torch-Pruning", stock_pruning, stock_pruning),
-        ):
-            if not (path := work / f"{name}-{goal}.txt").exists():
-                path.write_text(str(share_for(goal, model, change)))
-            changes[f"{name} {goal}×"] = partial(fitted, share := float(path.read_text())), {"share": share}
-    blocks = {
-        name: gain_of(model, build(Variant(method=name, layers="all"), model))
-        for name in ("ghost", "ghost-pe", "micro")
-    }
-    notes.append(
-        f"On every unit, blocks alone reach {', '.join(f'{gain:.2f}× ({name})' for name, gain in blocks.items())}."
-    )
+    original, ours, corpus = compress.load(arguments.original), compress.load(arguments.found), Corpus(arguments.data)
+    settings = [pair for pair in product(arguments.ratios, arguments.scales) if pair != (0, 1)]
+    rivals = {f"ratio {share:g}, scale {scale:g}": assembled(original, share, scale) for share, scale in settings}
+    allowed = arguments.epochs * step_seconds(ours, original, corpus, features=True)
+    rate = None
+    for name, model in rivals.items():
+        chosen = arguments.out / f"{name}.txt"
+        if not chosen.exists():
+            rate = rate or better_rate(list(rivals.values())[len(rivals) // 2], original, corpus)
+            epochs = max(1, round(allowed / step_seconds(model, original, corpus)))
+            write_text(chosen, recipe_for("classify", epochs=epochs, tuning_rate=rate).model_dump_json())
+        recipe = type(recipe_for("classify")).model_validate_json(chosen.read_text())
+        checkpoint = Checkpoint(arguments.out / f"{name}.checkpoint", recipe.model_dump())
+        trainer(model, original, corpus, recipe).fit(resume=checkpoint, title=name)
 
-    training_config = TrainingConfig(changes={"epochs": arguments.epochs, "batch_size": 32})
-    trained = {
-        name: teach(model, change, corpus, training_config, work / folder_name(name), options)
-        for name, (change, options) in changes.items()
-    }
-    entries = [
-        entry_for(name, each.model, runs=[run_for(each.model, corpus, start=each.training.start)])
-        for name, each in trained.items()
-    ]
-    bench = NATIVE.model_copy(update={"seconds": 30})
-    timings = time_models({name: each.model for name, each in trained.items()}, bench, brief=True)
-    protocol = protocol_for(model, corpus, f"{arguments.epochs} epochs of fine-tuning each")
-    analysis = Analysis(result_of(entries, timings, bench, protocol))
-    results.write(arguments.out / results.FILE, analysis.result)
-    document.write(document.compose([arguments.out]), arguments.out)
-    records: list[dict[str, Cell | str]] = [
-        {
-            "model": entry.name,
-            "speed-up": ratio(analysis.gains(entry, "fp32")["method"]),
-            "top-1": number(analysis.score(entry, None), 1),
-        }
-        | {"against the baseline": points(analysis.difference(analysis.baseline, entry))}
-        | {
-            "against the search": points(
-                analysis.difference(entries[1 + (place - 1) // 3 * 3], entry) if place else None
-            )
-        }
-        for place, entry in enumerate(entries)
-    ]
-    common.publish(
-        arguments.out, "Search", tables.conditions(analysis), Table.of("search", "Measured afresh", records, notes)
+    models, precision = {BASELINE: original, OURS: ours, **rivals}, card_of(ours).precision
+    bench = TimingConfig(
+        runtimes=("native", *arguments.runtimes), precisions=common.PRECISIONS, seconds=arguments.seconds
     )
+    wanted = {*product((BASELINE, *rivals), arguments.runtimes, common.PRECISIONS)}
+    wanted |= {(OURS, runtime, precision) for runtime in bench.runtimes}
+    entries, protocol = describe(models, corpus, "equal training time for each changed model")
+    result = result_of(entries, time_models(models, bench, corpus, only=wanted), bench, protocol)
+    results.write(arguments.out / results.FILE, result)
+    common.publish(arguments.out, "Search", *comparison(Analysis(result), precision))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ _HOMES = {
     "bench": "workflows.bench",
     "export": "deploy.export",
     "predictor": "workflows.predictions",
+    "search": "workflows.search.library",
     "decode": "tasks.centres",
 }
 __all__ = ["UserError", *_HOMES]

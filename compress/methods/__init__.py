@@ -7,12 +7,13 @@ import torch
 from pydantic import create_model
 from torch import Tensor, nn
 
-from compress.card import card_of, default_preprocess, update_card
+from compress.card import Preprocess, card_of, default_preprocess, update_card
+from compress.data.batches import images_in
 from compress.errors import UserError, check_choice
 from compress.files import validate
 from compress.graph.copying import copy_model
 from compress.graph.counts import count
-from compress.methods import edits, ghost, l1, micro, width
+from compress.methods import drop, edits, ghost, l1, micro, prune, resize, width
 from compress.methods.editor import Editor
 from compress.methods.edits.materialise import has_computed_weights
 from compress.methods.method import CommonOptions, Method
@@ -26,12 +27,16 @@ METHODS = {
     "micro": micro.MICRO,
     "l1": l1.L1,
     "width": width.WIDTH,
+    "prune": prune.PRUNE,
+    "drop": drop.DROP,
+    "resize": resize.RESIZE,
 }
 PAPER_METHODS = ("ghost", "ghost-pe", "ghost-pc", "micro", "l1", "width")  # what a study compares by default
+HOW_MUCH = {"drop": "--blocks", "resize": "--scale"}
 
 if TYPE_CHECKING:
 
-    class Options(ghost.GatedOptions, micro.MicroOptions, l1.L1Options): ...
+    class Options(ghost.GatedOptions, micro.MicroOptions, l1.L1Options, drop.DropOptions, resize.ResizeOptions): ...
 
 else:
     # The options of all methods together, for callers that pass one set to several, as `ghost-pe+l1` does.
@@ -51,9 +56,11 @@ def check_options(name: str, options: CommonOptions) -> Method:
     method = METHODS[check_choice("method", name, METHODS)]
     macs, keep = getattr(options, "macs", None), getattr(options, "keep", None)
     if macs is not None and not method.budgeted:
-        raise UserError(f"--macs applies to l1 and width. For {name}, choose how much to swap with --layers.")
+        raise UserError(
+            f"--macs applies to l1, prune and width. For {name}, choose how much with {HOW_MUCH.get(name, '--layers')}."
+        )
     if keep is not None and ("keep" not in method.options.model_fields or macs is not None):
-        raise UserError("keep applies to l1, in place of macs. Drop one of them.")
+        raise UserError("keep applies to l1 and prune, in place of macs. Drop one of them.")
     return method
 
 
@@ -92,6 +99,10 @@ def _own_options(method: Method, options: CommonOptions, model: nn.Module, examp
     return method.options(**settings)
 
 
+def input_for(model: nn.Module, example: Tensor) -> Preprocess:
+    return card_of(model).preprocess or default_preprocess((example.shape[-2], example.shape[-1]), example.shape[1])
+
+
 @torch.no_grad()
 def apply_method(
     model: nn.Module, name: str, example: Tensor, options: CommonOptions, images: Tensor | None = None
@@ -101,28 +112,29 @@ def apply_method(
     options = _own_options(method, options, model, example)
     inherits = method.inherits and not options.from_scratch
     editor = Editor(copy_model(model) if inherits else reinitialised(model), example, options)
+    editor.images = images if inherits else None
+    update_card(editor.model, preprocess=input_for(model, example))
     earlier_edits = card_of(editor.model).edits
     method.run(editor, options)
     card = card_of(editor.model)
     if card.edits == earlier_edits and not method.budgeted:
         reasons = "; ".join(sorted(set(editor.skipped.values())))
         raise UserError(f"None of the chosen units can take {name} ({reasons}). See `compress inspect`.")
-    preprocess = card.preprocess or default_preprocess((example.shape[-2], example.shape[-1]), example.shape[1])
-    update_card(editor.model, methods=(*card.methods, name), preprocess=preprocess)
+    update_card(editor.model, methods=(*card.methods, name), precision="fp32", runtime=None)
     if inherits and images is not None:
         refit(editor.model, model, editor.lineage, images)
     return editor
 
 
 def stack_batches(calibration: Iterable[Any] | None, example: Tensor) -> Tensor | None:
-    """Images or batches of them, with or without their labels as a DataLoader gives them, as one batch."""
+    """Images or batches of them, as any loader gives them, as one batch of the example's size."""
     if calibration is None:
         return None
-    batches = [torch.as_tensor(batch[0] if isinstance(batch, tuple | list) else batch) for batch in calibration]
-    if not batches or any(batch.shape[-3:] != example.shape[1:] or not batch.is_floating_point() for batch in batches):
+    batches = [images_in(batch, tuple(example.shape[1:])).cpu() for batch in calibration]
+    if not batches:
         size = "×".join(map(str, example.shape[1:]))
         raise UserError(f"calibration must hold at least one batch, and each must be N×{size} preprocessed floats.")
-    return torch.cat([batch.detach().cpu().float().reshape(-1, *example.shape[1:]) for batch in batches])
+    return torch.cat(batches)
 
 
 def swap(

@@ -94,14 +94,15 @@ def aligned_widths(size: int) -> range:
     return range((size - 1) // step * step, 0, -step)
 
 
-def _steps(groups: list[np.ndarray], ranking: Ranking, strongest: Signal) -> list[np.ndarray]:
+def _steps(groups: list[np.ndarray], ranking: Ranking, strongest: Signal, narrow: int = 0) -> list[np.ndarray]:
     """Each aligned cut that removes no stronger signal, in the order of the share of a group's live bundles lost."""
     steps = []
     for group in map(ranking.best_first, groups):
         live = max(1, int((ranking.signal[group] == Signal.VARYING).sum()))
         for size in aligned_widths(len(group)):
             if ranking.signal[group[size]] <= strongest:
-                steps.append((-min(1, size / live), -size / len(group), group[size:]))
+                kept = min(1, size / live) / (2 if size < narrow else 1)
+                steps.append((-kept, -size / len(group), group[size:]))
     steps.sort(key=lambda step: step[:2])
     return [removed for *_, removed in steps]
 
@@ -118,9 +119,14 @@ def without_dead(budget: Budget, groups: list[np.ndarray], ranking: Ranking) -> 
     return alive
 
 
-def to_budget(budget: Budget, groups: list[np.ndarray], ranking: Ranking, alive: np.ndarray) -> np.ndarray:
-    """Which of the `alive` bundles stay. All groups shrink by about the same share, each losing its least important."""
-    return budget.take(alive, _steps(groups, ranking, Signal.VARYING))
+def to_budget(
+    budget: Budget, groups: list[np.ndarray], ranking: Ranking, alive: np.ndarray, narrow: int = 0
+) -> np.ndarray:
+    """Which of the `alive` bundles stay. All groups shrink by about the same share, each losing its least important.
+
+    A cut that leaves fewer than `narrow` channels waits until the other groups are at half of its share.
+    """
+    return budget.take(alive, _steps(groups, ranking, Signal.VARYING, narrow))
 
 
 def to_width(coupling: Coupling, groups: list[np.ndarray], ranking: Ranking, share: float) -> np.ndarray:

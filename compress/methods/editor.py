@@ -14,6 +14,7 @@ from compress.errors import UserError, suggestion
 from compress.graph.branches import head_holders, trace_with_heads, weighted_layers
 from compress.graph.channels import Coupling, couple
 from compress.graph.copying import copy_model
+from compress.graph.residuals import is_within
 from compress.graph.sharing import aliased_layers
 from compress.graph.trace import trace
 from compress.graph.units import SHARED, Unit, find_units
@@ -32,6 +33,7 @@ class Editor:
     model: nn.Module
     example: Tensor
     options: CommonOptions = field(default_factory=CommonOptions)
+    images: Tensor | None = None  # training images, for a method that chooses on data
     skipped: dict[str, str] = field(default_factory=dict)  # the chosen units that stay as they are, and why
 
     def __post_init__(self) -> None:
@@ -96,11 +98,14 @@ class Editor:
         self.skipped |= {unit.name: unit.obstacle for unit in self.units if unit.name in chosen and unit.obstacle}
         return [unit for unit in self.units if unit.name in chosen and not unit.obstacle]
 
-    def apply(self, edit: Edit) -> None:
-        edits.apply(self.model, edit)
-        if isinstance(edit, edits.Select) and edit.outputs and edit.layer in self.lineage:
-            origin, channels = self.lineage[edit.layer]
-            self.lineage[edit.layer] = origin, channels[list(edit.outputs)]
+    def apply(self, *changes: Edit) -> None:
+        for edit in changes:
+            edits.apply(self.model, edit)
+            if isinstance(edit, edits.Select) and edit.outputs and edit.layer in self.lineage:
+                origin, channels = self.lineage[edit.layer]
+                self.lineage[edit.layer] = origin, channels[list(edit.outputs)]
+            elif isinstance(edit, edits.Remove):
+                self.lineage = {layer: own for layer, own in self.lineage.items() if not is_within(layer, edit.layer)}
 
     def filters(self, unit: Unit) -> Tensor:
         """The unit's weights as they are after the edits so far: outputs × inputs."""

@@ -4,21 +4,20 @@ import numpy as np
 from pydantic import Field
 
 from compress.graph.channels import Coupling, is_dense
-from compress.graph.units import Unit
 from compress.methods.budget import Budget, Ranking, to_budget, to_width, without_dead
 from compress.methods.dead import signals_read, weight_sums
 from compress.methods.editor import Editor
-from compress.methods.method import Method, Settings
-from compress.methods.pruning import BudgetOptions, prune, prune_to, scoped_groups
+from compress.methods.method import Method
+from compress.methods.pruning import BudgetOptions, edits_for, edits_within, scoped_groups
 
-SEARCHED_SHARES = (0.75, 0.5, 0.25)
+NARROW = 32  # channels. Stems and heads below this have little to spare, and all that follows depends on them
 
 
 class L1Options(BudgetOptions):
     keep: float | None = Field(default=None, gt=0, le=1)  # in place of macs: the share of each layer's channels
 
 
-def _ranking(coupling: Coupling) -> Ranking:
+def by_l1_norm(coupling: Coupling) -> Ranking:
     """By the L1 norm of the filters that write each bundle, relative to the mean of their layer."""
     importance = np.zeros(len(coupling.frozen))
     for op in filter(is_dense, coupling.layers):
@@ -43,27 +42,22 @@ def _swap(editor: Editor, options: L1Options) -> None:
     def by_share(coupling: Coupling) -> np.ndarray:
         assert options.keep is not None
         groups = next(filter(None, (scoped_groups(editor, coupling, layers) for layers in scopes)), [])
-        return to_width(coupling, groups, _ranking(coupling), options.keep)
+        return to_width(coupling, groups, by_l1_norm(coupling), options.keep)
 
     def by_budget(budget: Budget) -> np.ndarray:
-        ranking = _ranking(budget.coupling)
+        ranking = by_l1_norm(budget.coupling)
         choices = [scoped_groups(editor, budget.coupling, layers) for layers in scopes]
         living = without_dead(budget, choices[-1], ranking)
         for groups in choices:
-            alive = to_budget(budget, groups, ranking, living)
+            alive = to_budget(budget, groups, ranking, living, NARROW)
             if budget.is_met(alive):
                 break
         return alive
 
     if options.macs is None:
-        prune(editor, by_share)
+        editor.apply(*edits_for(editor, by_share))
     else:
-        prune_to(editor, options.macs, by_budget)
+        editor.apply(*edits_within(editor, options.macs, by_budget))
 
 
-def _candidates(editor: Editor, unit: Unit) -> list[Settings]:
-    """Only channels that no other unit writes are pruned, so that any steps can be combined."""
-    return [{"keep": share} for share in SEARCHED_SHARES] if editor.coupling.free_order(unit.conv) else []
-
-
-L1 = Method(_swap, L1Options, _candidates)
+L1 = Method(_swap, L1Options)

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 from pydantic import field_validator
 
 from compress.card import Record
-from compress.graph.units import Unit
 
 if TYPE_CHECKING:
     from compress.methods.editor import Editor
 
 Settings = dict[str, Any]  # values for some of a method's options
+Candidates = Callable[["Editor"], dict[str, list[Settings]]]  # by layer, the settings that the search may try on it
 
 
 class CommonOptions(Record):
@@ -34,8 +34,7 @@ class CommonOptions(Record):
 class Method:
     run: Callable[["Editor", Any], None]  # gets an instance of `options`
     options: type[CommonOptions]
-    # The settings with which the search tries the method on one unit.
-    candidates: Callable[["Editor", Unit], list[Settings]] = lambda editor, unit: []
+    candidates: Candidates = lambda editor: {}
     inherits: bool = True
 
     @property
@@ -43,6 +42,6 @@ class Method:
         return "macs" in self.options.model_fields
 
 
-def on_roles(*roles: str) -> Callable[["Editor", Unit], list[Settings]]:
+def on_roles(*roles: str) -> Candidates:
     """Candidates for a method that is tried with its defaults, on the units that have one of these roles."""
-    return lambda editor, unit: [{}] if unit.role in roles else []
+    return lambda editor: {unit.name: [{}] for unit in editor.units if unit.role in roles and not unit.obstacle}

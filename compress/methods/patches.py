@@ -17,13 +17,13 @@ def _positions(grid: tuple[int, ...]) -> tuple[Tensor, ...]:
     return torch.unravel_index(order[:POSITIONS], grid)
 
 
-def _sample(channels_last: Tensor) -> Tensor:
+def sample_positions(channels_last: Tensor) -> Tensor:
     return channels_last[_positions(channels_last.shape[:-1])]
 
 
 def sample_outputs(layer: Any, output: Tensor) -> Tensor:
     """Positions × channels, without the layer's bias."""
-    sampled = _sample(output if isinstance(layer, nn.Linear) else output.movedim(1, -1))
+    sampled = sample_positions(output if isinstance(layer, nn.Linear) else output.movedim(1, -1))
     return sampled if layer.bias is None else sampled - layer.bias
 
 
@@ -45,7 +45,7 @@ def _taps(op: Op, axis: int, outputs: Tensor, side: int) -> list[tuple[Tensor, T
 def patches(op: Op, x: Tensor) -> Tensor:
     """What the layer's filters see: groups × positions × inputs of a filter."""
     if op.kind == "linear":
-        return _sample(x)[None]
+        return sample_positions(x)[None]
     image, row, column = _positions((len(x), *op.shape[2:]))
     row_taps, column_taps = _taps(op, 0, row, x.shape[2]), _taps(op, 1, column, x.shape[3])
     seen = x.new_empty(len(image), x.shape[1], len(row_taps), len(column_taps))

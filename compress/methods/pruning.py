@@ -99,14 +99,13 @@ class _Trials:
                 removal = None
 
 
-def prune(editor: Editor, decide: Callable[[Coupling], np.ndarray]) -> None:
-    """Remove the bundles that `decide` does not keep."""
-    for edit in _Trials(editor).run(decide)[0]:
-        editor.apply(edit)
+def edits_for(editor: Editor, decide: Callable[[Coupling], np.ndarray]) -> list[Edit]:
+    """Those that remove the bundles that `decide` does not keep."""
+    return _Trials(editor).run(decide)[0]
 
 
-def prune_to(editor: Editor, share: float, decide: Callable[[Budget], np.ndarray]) -> None:
-    """Remove the bundles that `decide` does not keep, and check by the count that at most `share` is left."""
+def edits_within(editor: Editor, share: float, decide: Callable[[Budget], np.ndarray]) -> list[Edit]:
+    """The same, checked by the count to leave at most `share` of the MACs."""
     total, trials = count(editor.model, editor.example).macs, _Trials(editor)
     limit = share * total  # lowered for as long as the prediction falls short of the count
 
@@ -117,12 +116,10 @@ def prune_to(editor: Editor, share: float, decide: Callable[[Budget], np.ndarray
         edits, model, removal = trials.run(lambda coupling: decide(budget_for(coupling)))
         left, budget = count(model, editor.example).macs, budget_for(removal.coupling)
         if left <= share * total:
-            break
+            return edits
         if not budget.is_met(removal.alive):
             raise UserError(_refusal(budget, left / total, share, trials.pinned))
         limit = budget.macs(removal.alive) - (left - share * total)
-    for edit in edits:
-        editor.apply(edit)
 
 
 def _refusal(budget: Budget, reached: float, share: float, pinned: set[Op]) -> str:

@@ -12,11 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from compress.card import card_of
 from compress.graph.channels import is_dense
 from compress.graph.ops import Op
+from compress.graph.residuals import find_residuals
 from compress.graph.sharing import tied_layers
 from compress.graph.trace import Graph, evaluating, trace
-from compress.methods.patches import filters_of, patches, sample_outputs, set_filters
+from compress.methods.edits import Remove
+from compress.methods.patches import filters_of, patches, sample_outputs, sample_positions, set_filters
 
 # For each layer that can be refitted, the original layer and the channels of it that it should reproduce.
 Lineage = dict[str, tuple[str, Tensor]]
@@ -71,6 +74,11 @@ def _fit(op: Op, norm: Op | None, target: Tensor, layer: Any, inputs: Tensor) ->
     return left.transpose(0, 1).flatten(1)
 
 
+def _before_scaling(wanted: Tensor, scale: Tensor) -> Tensor:
+    silent = scale.abs() < 0.01 * scale.abs().median()  # it would take huge weights to be heard
+    return torch.where(silent | (scale == 0), 0, wanted / scale)
+
+
 def _repair(
     graph: Graph, op: Op, targets: dict[str, Tensor], missing: dict[Op, Tensor], layer: Any, args: tuple[Tensor]
 ) -> None:
@@ -83,8 +91,7 @@ def _repair(
     total = graph.follower(last, "add")
     for shortcut in total.inputs if total else ():
         if shortcut in missing and (shortcut.shape, shortcut.axis) == (last.shape, last.axis):
-            silent = scale.abs() < 0.01 * scale.abs().median()  # it would take huge weights to be heard
-            target = target + torch.where(silent | (scale == 0), 0, missing.pop(shortcut) / scale)
+            target = target + _before_scaling(missing.pop(shortcut), scale)
     left = _fit(op, norm, target, layer, args[0]) * scale
     for result in (last, total):
         # Only an add will ask for it, and one that has broadcast this layer's output has other positions.
@@ -94,7 +101,11 @@ def _repair(
 
 def _moments(x: Tensor) -> Tensor:
     """Channels × (variance, mean)."""
-    return torch.stack(torch.var_mean(x, dim=(0, 2, 3), correction=0), dim=1)
+    if x.numel() == x.shape[1]:
+        return torch.stack([x.new_zeros(x.shape[1]), x.flatten()], dim=1)
+    variance, mean = x.new_zeros(2, x.shape[1])
+    nn.functional.batch_norm(x, mean, variance, training=True, momentum=1)  # many times faster than var_mean
+    return torch.stack([variance * (1 - x.shape[1] / x.numel()), mean], dim=1)
 
 
 def _recentre(original: Tensor | None, norm: nn.BatchNorm2d, args: tuple[Tensor]) -> None:
@@ -117,17 +128,47 @@ def _run(model: nn.Module, images: Tensor) -> None:
     getattr(model, "training_outputs", model)(images.clone())  # a model may normalise its input in place
 
 
-def _targets(original: nn.Module, lineage: Lineage, images: Tensor) -> dict[str, Tensor]:
-    """By channel, from the original: a dense layer's sampled outputs, or the moments of a BatchNorm's input."""
+def _stand_ins(graph: Graph, removed: set[str]) -> dict[str, tuple[str, Tensor]]:
+    """For each removed block, the last remaining layer to write what it added to, and that layer's BatchNorm scale."""
+    found: dict[str, tuple[str, Tensor]] = {}
+    ends: dict[Op, str] = {}
+    for block in find_residuals(graph) if removed else ():
+        if block.name not in removed or block.result.kind != "add" or block.result.axis != 1:
+            continue
+        last = max(block.source.inputs, key=lambda op: op.number) if block.source.kind == "add" else block.source
+        if ends.get(block.source) in found:
+            found[block.name] = found[ends[block.source]]
+        elif last.kind == "norm" and last.inputs[0].kind == "conv" and last.shape == block.result.shape:
+            found[block.name] = last.inputs[0].layer, last.attrs["scale"]
+        ends[block.result] = block.name
+    return found
+
+
+def _targets(
+    original: nn.Module, lineage: Lineage, stand_ins: dict[str, tuple[str, Tensor]], images: Tensor
+) -> dict[str, Tensor]:
+    """By channel, from the original: a dense layer's sampled outputs, or the moments of a BatchNorm's input.
+
+    A layer that stands in for a removed block is asked for what that block added, too.
+    """
     targets = {}
 
     def remember(name: str, channels: Tensor, layer: nn.Module, args: tuple[Tensor], output: Tensor) -> None:
         found = _moments(args[0]) if isinstance(layer, nn.BatchNorm2d) else sample_outputs(layer, output).T
         targets[name] = found[channels]
 
+    def add_branch(name: str, scale: Tensor, _: nn.Module, args: tuple[Tensor], output: Tensor) -> None:
+        branch = sample_positions((output - args[0]).movedim(1, -1))
+        targets[name] = targets[name] + _before_scaling(branch, scale).T[lineage[name][1]]
+
+    successors = {origin: name for name, (origin, _) in lineage.items()}
     with contextlib.ExitStack() as hooks:
         for name, (origin, channels) in lineage.items():
             hooks.enter_context(original.get_submodule(origin).register_forward_hook(partial(remember, name, channels)))
+        for block, (origin, scale) in stand_ins.items():
+            if origin in successors:
+                hook = partial(add_branch, successors[origin], scale)
+                hooks.enter_context(original.get_submodule(block).register_forward_hook(hook))
         _run(original, images)
     return targets
 
@@ -135,7 +176,8 @@ def _targets(original: nn.Module, lineage: Lineage, images: Tensor) -> dict[str,
 def refit(model: nn.Module, original: nn.Module, lineage: Lineage, images: Tensor) -> None:
     """Refit `model` in place on a batch of training images, or on as many of them as `LARGEST_MAP` allows."""
     graph = trace(model, images[:1], training_outputs=True)
-    both_models = *graph.ops, *trace(original, images[:1], training_outputs=True).ops
+    original_graph = trace(original, images[:1], training_outputs=True)
+    both_models = *graph.ops, *original_graph.ops
     most = max(1, LARGEST_MAP // max(math.prod(op.shape) for op in both_models))
     if len(images) > most:  # spread over the batch, which may be sorted by class
         images = images[torch.linspace(0, len(images) - 1, most).round().long()]
@@ -145,7 +187,10 @@ def refit(model: nn.Module, original: nn.Module, lineage: Lineage, images: Tenso
     missing: dict[Op, Tensor] = {}
     with evaluating(original), evaluating(model), contextlib.ExitStack() as hooks:
         plain = {op.layer for op in graph.ops if op.kind == "norm" or op.layer not in busy}
-        targets = _targets(original, {name: lineage[name] for name in lineage if name in plain}, images)
+        stand_ins = _stand_ins(
+            original_graph, {edit.layer for edit in card_of(model).edits if isinstance(edit, Remove)}
+        )
+        targets = _targets(original, {name: lineage[name] for name in lineage if name in plain}, stand_ins, images)
         for op in graph.ops:
             if op.module is None or not graph.editable(op) or op.layer in tied:
                 continue

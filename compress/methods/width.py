@@ -6,7 +6,7 @@ from compress.graph.channels import Coupling
 from compress.methods.budget import Budget, Ranking, to_budget, to_width
 from compress.methods.editor import Editor
 from compress.methods.method import Method
-from compress.methods.pruning import BudgetOptions, prune, prune_to, scoped_groups
+from compress.methods.pruning import BudgetOptions, edits_for, edits_within, scoped_groups
 
 
 def _swap(editor: Editor, options: BudgetOptions) -> None:
@@ -18,7 +18,7 @@ def _swap(editor: Editor, options: BudgetOptions) -> None:
         groups = scoped_groups(editor, budget.coupling, layers)
         return to_budget(budget, groups, Ranking.uniform(budget.coupling), np.ones_like(budget.coupling.frozen))
 
-    prune_to(editor, options.macs, decide)
+    editor.apply(*edits_within(editor, options.macs, decide))
 
 
 def narrow(editor: Editor, share: float) -> None:
@@ -27,7 +27,7 @@ def narrow(editor: Editor, share: float) -> None:
     def decide(coupling: Coupling) -> np.ndarray:
         return to_width(coupling, scoped_groups(editor, coupling), Ranking.uniform(coupling), share)
 
-    prune(editor, decide)
+    editor.apply(*edits_for(editor, decide))
 
 
 WIDTH = Method(_swap, BudgetOptions, inherits=False)

@@ -1,6 +1,7 @@
 """The plots of a report."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
+from itertools import cycle
 from typing import Any
 
 import matplotlib as mpl
@@ -14,7 +15,7 @@ from compress.measure import statistics
 from compress.measure.statistics import Interval
 from compress.report.analysis import NATIVE, Analysis, Timed, fastest
 from compress.report.machines import Group
-from compress.report.style import COLOURS, SETTINGS, Picture, chart, legend, looks, wrapped
+from compress.report.style import COLOURS, MARKERS, SETTINGS, Picture, chart, legend, looks, wrapped
 from compress.report.tables import score_cell
 from compress.store.results import METRICS, ORIGINAL, Entry
 
@@ -211,15 +212,14 @@ def pictures(group: Group, prefix: str) -> list[Picture]:
 
 
 @mpl.rc_context(SETTINGS)
-def frontier(predicted: Sequence[tuple[float, float]], confirmed: Sequence[tuple[float, float]], unit: str) -> Picture:
-    """A search's choices, as pairs of a cost and a damage. The last confirmed one was taken."""
-    axes = chart("The least damage at each cost", unit, "summed damage before fine-tuning")
-    keys = {
-        "predicted from layers": axes.plot(*zip(*predicted, strict=True), ".-", color="#777777")[0],
-        "measured whole": axes.plot(
-            *zip(*confirmed, strict=True), "o", color=COLOURS["plan",], markerfacecolor="white"
-        )[0],
-        "chosen": axes.plot(*confirmed[-1], "o", color=COLOURS["plan",])[0],
-    }
+def frontier(models: Mapping[str, tuple[float, float]], chosen: str, metric: str, floor: float | None) -> Picture:
+    """The models that a search trained, as pairs of a latency and a score. `floor` is where its budget ends."""
+    axes, keys = chart("The models that the search passed", "median latency (ms)", f"{metric} on val"), dict[str, Any]()
+    for (name, point), marker in zip(models.items(), cycle(MARKERS)):
+        look = {"color": COLOURS[() if name.startswith(ORIGINAL) else ("plan",)], **({} if name == chosen else HOLLOW)}
+        keys[f"{name} (chosen)" if name == chosen else name] = axes.plot(*point, marker, **look)[0]
+    if floor is not None:
+        keys["budget"] = axes.axhline(floor, color="#777777", ls="--", lw=1)
+    axes.set_xlim(left=0)
     legend(axes, keys)
     return Picture.of("frontier", axes.figure)

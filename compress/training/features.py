@@ -5,16 +5,20 @@ A few logits say little about each image. The inputs of the expansions say far m
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from compress.card import card_of, example_for
+from compress.card import Card, card_of, example_for, set_card
+from compress.graph.channels import is_dense
+from compress.graph.ops import Op
+from compress.graph.residuals import is_within
 from compress.graph.trace import Graph, trace
-from compress.graph.units import find_units
-from compress.methods.edits import Select
+from compress.graph.units import find_units, pooled_ops
+from compress.methods.edits import Remove, Resize, Select
 
 FIRST_LAYERS = (
     "",
@@ -25,6 +29,7 @@ FIRST_LAYERS = (
 )  # of a unit, or of the block in its place
 SPREAD_IMAGES = 4  # enough for the variance of a whole map, which is slow to work out
 MOST_CONVOLUTIONS = 8
+POOLED_WEIGHT = 0.5
 
 
 def _dense_convolutions(student: nn.Module, parent: nn.Module, graph: Graph) -> dict[str, int]:
@@ -36,41 +41,82 @@ def _dense_convolutions(student: nn.Module, parent: nn.Module, graph: Graph) -> 
     return {name: theirs[name].in_channels for name in shared[::-step]}
 
 
+@contextlib.contextmanager
+def _inputs_noted(model: nn.Module, layers: Iterable[str], seen: dict[str, Tensor]) -> Iterator[None]:
+    def note(name: str, layer: nn.Module, inputs: tuple[Tensor]) -> None:
+        seen[name] = inputs[0]
+
+    with contextlib.ExitStack() as hooks:
+        for name in layers:
+            hooks.enter_context(model.get_submodule(name).register_forward_pre_hook(partial(note, name)))
+        yield
+
+
+class Tapped(nn.Module):
+    """Returns the model's outputs, and the inputs of some of its layers."""
+
+    def __init__(self, model: nn.Module, layers: list[str]) -> None:
+        super().__init__()
+        self.model, self.layers = model, layers
+        set_card(self, Card(preprocess=card_of(model).preprocess, trained="all"))
+
+    def forward(self, x: Tensor) -> tuple[Any, list[Tensor]]:
+        seen: dict[str, Tensor] = {}
+        with _inputs_noted(self.model, self.layers, seen):
+            return self.model(x), [seen[name] for name in self.layers]
+
+
+def _output_layer(graph: Graph) -> Op | None:
+    """That of a classifier. Its inputs describe the whole image, and mean the same at every input size."""
+    last = next((op for op in reversed(graph.ops) if op.macs), None)
+    return last if last and last in pooled_ops(graph) and is_dense(last) and graph.editable(last) else None
+
+
 class Features:
     def __init__(self, student: nn.Module, parent: nn.Module) -> None:
-        self.models, self.seen = (student, parent), (dict[str, Tensor](), dict[str, Tensor]())
-        example = example_for(parent).to(next(parent.parameters()).device)
-        graph = trace(parent, example)
+        self.student, self.seen = student, dict[str, Tensor]()
+        graph = trace(parent, example_for(parent).to(next(parent.parameters()).device))
+        later = card_of(student).edits[len(card_of(parent).edits) :]
         units = [unit for unit in find_units(graph) if unit.role == "expand" and not unit.obstacle]
         widths = {unit.name: unit.widths[0] for unit in units} or _dense_convolutions(student, parent, graph)
-        self.channels = {name: torch.arange(width, device=example.device) for name, width in widths.items()}
         self.channels_last = {unit.name for unit in units if unit.conv.kind == "linear"}
+        self.pooled = None
+        if any(isinstance(edit, Resize) for edit in later) and (last := _output_layer(graph)):
+            self.pooled, widths[last.layer] = last.layer, last.inputs[0].channels
+        removed = [edit.layer for edit in later if isinstance(edit, Remove)]
+        self.channels = {
+            name: torch.arange(width)
+            for name, width in widths.items()
+            if not any(is_within(name, block) for block in removed)
+        }
         self.moved: set[str] = set()
         units_of = {name + suffix: name for name in self.channels for suffix in FIRST_LAYERS}
-        for edit in card_of(student).edits[len(card_of(parent).edits) :]:
+        for edit in later:
             if isinstance(edit, Select) and edit.inputs and (name := units_of.get(edit.layer)):
                 self.channels[name] = self.channels[name][list(edit.inputs)]
                 self.moved.add(name)
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        def note(seen: dict[str, Tensor], name: str, _: nn.Module, inputs: tuple[Tensor]) -> None:
-            seen[name] = inputs[0]
+    @property
+    def layers(self) -> list[str]:
+        return list(self.channels)
 
-        with contextlib.ExitStack() as hooks:
-            for model, seen in zip(self.models, self.seen, strict=True):
-                for name in self.channels:
-                    hooks.enter_context(model.get_submodule(name).register_forward_pre_hook(partial(note, seen, name)))
-            yield
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        return _inputs_noted(self.student, self.layers, self.seen)
 
-    def loss(self) -> Tensor | float:
-        """The mean share of the parent's variance that the student missed, in the last call of both."""
-        shares = []
-        for name, channels in self.channels.items():
-            own, wanted = self.seen[0].pop(name).float(), self.seen[1].pop(name).float()
-            if name not in self.channels_last:
-                own, wanted = own.permute(0, 2, 3, 1), wanted.permute(0, 2, 3, 1)  # in the order of their memory
-            if name in self.moved:
-                wanted = wanted.gather(3, channels.expand_as(own))
-            shares.append(nn.functional.mse_loss(own, wanted) / (wanted[:SPREAD_IMAGES].var() + 1e-6))
-        return sum(shares) / max(1, len(shares))
+    def _missed(self, name: str, own: Tensor, wanted: Tensor) -> Tensor:
+        if name in self.channels_last:
+            own, wanted = own.movedim(-1, 1), wanted.movedim(-1, 1)
+        if name in self.moved:
+            wanted = wanted.index_select(1, self.channels[name].to(wanted.device))
+        if own.shape[2:] != wanted.shape[2:]:
+            wanted = nn.functional.interpolate(wanted, own.shape[2:], mode="bilinear")
+        variance = wanted.var(dim=0, correction=0).mean() if name == self.pooled else wanted[:SPREAD_IMAGES].var()
+        return nn.functional.mse_loss(own, wanted) / (variance + 1e-3 * wanted[0].square().mean() + 1e-6)
+
+    def loss(self, wanted: list[Tensor]) -> Tensor | float:
+        """The share of the parent's variance that the student missed in its last call: the mean over the maps, plus
+        that of the pooled features."""
+        pairs = zip(self.layers, wanted, strict=True)
+        missed = {name: self._missed(name, self.seen.pop(name).float(), theirs.float()) for name, theirs in pairs}
+        pooled = missed.pop(self.pooled) if self.pooled else 0
+        return sum(missed.values()) / max(1, len(missed)) + POOLED_WEIGHT * pooled

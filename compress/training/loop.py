@@ -23,6 +23,7 @@ from compress.training.features import Features
 from compress.training.on_device import OnDevice
 from compress.training.optimiser import build_optimiser, peak_rate, rate_factor
 from compress.training.settings import History, check_score_repeats
+from compress.training.teacher import Accelerate, Teacher
 
 
 def _batches(count: int, size: int, generator: torch.Generator) -> list[Tensor]:
@@ -43,9 +44,9 @@ class _Objective(nn.Module):
         super().__init__()
         self.model, self.task, self.recipe, self.features = model, task, recipe, features
 
-    def forward(self, inputs: Tensor, targets: object, taught: Any) -> Tensor:
+    def forward(self, inputs: Tensor, targets: object, taught: Any, wanted: list[Tensor]) -> Tensor:
         loss = self.task.loss(self.model, inputs, targets, self.recipe, taught)
-        return loss + self.recipe.features * self.features.loss() if self.features else loss
+        return loss + self.recipe.features * self.features.loss(wanted) if self.features else loss
 
 
 def _floats(model: nn.Module) -> list[Tensor]:
@@ -66,13 +67,15 @@ class Trainer:
         teacher: nn.Module | None = None,
         inherited: bool = False,  # whether the model has inherited the teacher's weights
         loader: Collection[Any] | None = None,  # the user's own batches, in place of the task's images
+        accelerate: Accelerate | None = None,  # for the teacher
     ) -> None:
         self.loader = loader
         self.device = cluster.device()
         self.model, self.task, self.recipe, self.seed = model, task, recipe, seed
         self.student = OnDevice(model, self.device)
-        self.teacher = teacher and OnDevice(copy_model(teacher).eval(), self.device)
-        self.features = Features(model, self.teacher.model) if inherited and self.teacher and recipe.features else None
+        self.features = Features(model, teacher) if inherited and teacher is not None and recipe.features else None
+        taps = self.features.layers if self.features else []
+        self.teacher = None if teacher is None else Teacher(teacher, self.device, taps, accelerate)
         self.objective = cluster.synchronised(_Objective(model, task, recipe, self.features))
         self.average = OnDevice(copy_model(model), self.device) if recipe.average else self.student
         self.rate = peak_rate(recipe, tuning=card_of(model).trained != "none", features=self.features is not None)
@@ -92,8 +95,8 @@ class Trainer:
         mixed = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         watching = self.features.watching() if self.features else contextlib.nullcontext()
         with watching, torch.autocast(self.device.type, torch.bfloat16, enabled=mixed):
-            taught = self.teacher.infer(inputs) if self.teacher else None
-            return self.objective(self.student.arrange(inputs), targets, taught)
+            taught, wanted = self.teacher(inputs) if self.teacher else (None, [])
+            return self.objective(self.student.arrange(inputs), targets, taught, wanted)
 
     def steps(self, epoch: int, title: str = "Training") -> Iterator[Tensor]:
         """Run one epoch, yielding the loss of each step."""

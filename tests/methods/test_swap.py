@@ -10,7 +10,7 @@ import compress
 from compress.blocks import Ghost
 from compress.blocks.layers import ConvUnit
 from compress.card import card_of
-from compress.methods import METHODS, Options, apply_method
+from compress.methods import METHODS, PAPER_METHODS, Options, apply_method
 from compress.methods.editor import Editor
 from compress.methods.plan import Plan, Step, apply_plan, candidates
 from compress.tasks import recipe_for
@@ -21,7 +21,9 @@ from tests.weights import lively
 X = torch.randn(2, 3, 17, 20, generator=torch.Generator().manual_seed(0))
 
 
-@pytest.mark.parametrize("methods", [*METHODS, "ghost-pe ghost-pc", "ghost-pe l1"])
+@pytest.mark.parametrize(
+    "methods", [*PAPER_METHODS, "prune", "drop", "resize", "resize drop prune", "ghost-pe ghost-pc", "ghost-pe l1"]
+)
 def test_a_swap_is_cheaper_leaves_its_argument_and_reloads(methods):
     model = small = lively(mixed(), X)
     before = copy.deepcopy(model.state_dict())
@@ -125,7 +127,7 @@ def test_first_gradients_are_of_the_baselines_order_and_lone_weights_never_decay
     [
         ("ghostpe", {}, "Did you mean 'ghost-pe'"),
         ("ghost", {"layers": "nothing.*"}, "matches no pointwise unit"),
-        ("ghost", {"macs": 0.5}, "applies to l1 and width"),
+        ("ghost", {"macs": 0.5}, "applies to l1, prune and width"),
         ("l1", {"macs": 0.001}, "cannot go below"),
         ("l1", {"mac": 0.5}, "Did you mean 'macs'"),
     ],
@@ -180,7 +182,8 @@ def test_a_step_takes_its_methods_own_options():
 
 
 def test_methods_offer_their_own_candidates():
-    steps = candidates(Editor(mixed(), X, Options(layers="all")))
+    offered = candidates(Editor(mixed(), X, Options(layers="all")))
+    steps = {step.layer: [each for each in offered if each.layer == step.layer] for step in offered}
     assert [step.title for step in steps["1.project.conv"]] == ["ghost", "ghost-pc"]
-    titles = "ghost, ghost-pe, micro, l1 to 75%, l1 to 50%, l1 to 25%"
+    titles = "ghost, ghost-pe, micro, prune to 83%, prune to 67%, prune to 50%, prune to 33%, prune to 17%"
     assert [step.title for step in steps["1.expand.conv"]] == titles.split(", ")

@@ -11,7 +11,7 @@ from compress.measure.corpus import Corpus
 from compress.store.folder import fingerprint
 from compress.tasks import recipe_for
 from compress.training.checkpoint import Checkpoint
-from compress.training.features import Features
+from compress.training.features import Features, Tapped
 from compress.training.loop import Trainer
 from tests.helpers import TINY, colours, write
 from tests.weights import lively
@@ -141,8 +141,8 @@ def test_features_are_compared_channel_for_channel(method, options):
 
     def missed():
         with features.watching():
-            student(x), parent(x)
-        return features.loss()
+            student(x)
+        return features.loss(Tapped(parent, features.layers)(x)[1])
 
     matched = missed()
     features.channels = {name: channels.roll(1) for name, channels in features.channels.items()}

@@ -1,1 +1,1 @@
-"""Choosing a method for each layer, by its measured time and the damage that it does."""
+"""The search for the fastest model that keeps its accuracy, or the most accurate one that is fast enough."""

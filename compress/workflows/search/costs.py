@@ -1,140 +1,88 @@
-"""What each candidate step saves, and what it damages. Both are remembered on disk."""
+"""What a changed model would cost, without compiling it.
 
-import contextlib
-import hashlib
-import json
-import tempfile
-from collections.abc import Callable
+A layer's time is a weighted sum of its work. Where native's profile of the original is known, each layer's sum is
+scaled to its measured time. Only the proportions matter, since the search times whole models as it goes.
+"""
+
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
-from pathlib import Path
-from statistics import median
+from typing import NamedTuple
 
-import platformdirs
-import torch
-from torch import Tensor, nn
+import numpy as np
 
-from compress import machine, runtimes
-from compress.card import card_of, example_for, preprocess_of
-from compress.console import progress
-from compress.errors import UserError
-from compress.files import write_text
-from compress.graph.trace import trace
-from compress.measure.corpus import Corpus
-from compress.measure.latency import Bench
-from compress.measure.timing.loop import interleave
-from compress.methods import Options, apply_method
-from compress.methods.editor import Editor
-from compress.methods.plan import Step, candidates
-from compress.methods.refit import refit
-from compress.runtimes.base import Job
-from compress.store.folder import fingerprint
-from compress.workflows.code import code_fingerprint
-from compress.workflows.search.segment import Segment
-
-FITTED, JUDGED = 0.1, 0.04  # of the calibration images: to refit each candidate on, and then to judge it on
-Costs = dict[Step, float]
+from compress.graph.ops import Op
+from compress.graph.trace import Graph
+from compress.store.results import Layer
 
 
-@cache
-def _source_digest() -> str:
-    """Of this whole package, since kernels, blocks, exporters and the refit all have a say in a cost."""
-    files = sorted(Path(__file__).parents[2].rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+class Prices(NamedTuple):
+    """In MACs of a dense layer."""
+
+    depthwise_mac: float = 1
+    input_value: float = 0
+    output_value: float = 0
+    weight: float = 0
+    layer: float = 0
 
 
-def _remembered(key: object, measure: Callable[[], dict[str, float]]) -> dict[str, float]:
-    digest = hashlib.sha256(repr((machine.describe(), _source_digest(), key)).encode()).hexdigest()[:32]
-    path = platformdirs.user_cache_path("compress") / "search" / f"{digest}.json"
-    with contextlib.suppress(OSError, ValueError):
-        return json.loads(path.read_text())
-    values = measure()
-    with contextlib.suppress(OSError):
-        write_text(path, json.dumps(values))
-    return values
+MACS = Prices()
+NATIVE = {"fp32": Prices(3, 1, 3, 2, 30_000), "int8": Prices(3, 2, 7, 1, 150_000)}
+OTHER_RUNTIMES = {"fp32": Prices(4, 2, 4, 2, 100_000), "int8": Prices(8, 4, 12, 1, 400_000)}
+
+# An effect is an array with these rows and a column for each layer. The effects of several changes add up.
+ROWS = INPUTS_LOST, OUTPUTS_LOST, REMOVED, SAVED = range(4)  # all as shares; the last is of the cost, by a block
 
 
-@dataclass
-class Candidates:
-    """The steps that each of a model's units could take."""
+def layers_of(graph: Graph) -> list[Op]:
+    return [op for op in graph.ops if op.macs]
 
-    model: nn.Module
 
-    @cached_property
-    def _survey(self) -> Editor:
-        return Editor(self.model, example_for(self.model), Options(layers=("all",)))
+def _terms(op: Op, prices: Prices) -> tuple[float, float, float, float]:
+    """The parts of a layer's cost that grow with both of its widths, its inputs, its outputs, and neither."""
+    reading = prices.input_value * math.prod(op.inputs[0].shape[1:])
+    writing = prices.output_value * math.prod(op.shape[1:])
+    if op.depthwise:
+        return 0, reading, writing + prices.depthwise_mac * op.macs, prices.layer
+    return op.macs + prices.weight * op.attrs["weight"].numel(), reading, writing, prices.layer
 
-    @cached_property
-    def steps(self) -> dict[str, list[Step]]:
-        return candidates(self._survey)
 
-    def _take(self, step: Step) -> tuple[Editor, Segment] | None:
-        try:
-            editor = apply_method(self.model, step.method, self._survey.example, step.options())
-        except UserError:  # such as widths that Micro cannot divide
-            return None
-        return editor, Segment(trace(editor.model, editor.example), step.layer)
+def cost_of(ops: Sequence[Op], prices: Prices) -> float:
+    return sum(sum(_terms(op, prices)) for op in ops)
 
-    def _savings(self, what: str, key: object, cost: Callable[[list[Segment]], list[float]]) -> Costs:
-        def measure(plain: Segment, steps: list[Step]) -> dict[str, float]:
-            segments = {step.title: taken[1] for step in steps if (taken := self._take(step))}
-            before, *after = cost([plain, *segments.values()])
-            return {title: before - own for title, own in zip(segments, after, strict=True)}
 
-        savings: Costs = {}
-        for layer, steps in progress(self.steps.items(), what):
-            plain = Segment(self._survey.graph, layer)
-            found = _remembered((key, plain.signature, [step.title for step in steps]), partial(measure, plain, steps))
-            savings |= {step: found[step.title] for step in steps if found.get(step.title, 0) > 0}
-        return savings
+@dataclass(frozen=True)
+class CostModel:
+    prices: Prices
+    terms: np.ndarray  # 4 × layers
+    scales: np.ndarray  # from each layer's terms to its share of the original's cost
+    rest: float  # the share that belongs to no layer
 
-    def macs_saved(self) -> Costs:
-        def macs(segments: list[Segment]) -> list[float]:
-            return [sum(op.macs for op in trace(segment, segment.example).ops) for segment in segments]
+    @classmethod
+    def fitted(cls, graph: Graph, prices: Prices, profile: Sequence[Layer] = ()) -> "CostModel":
+        layers = layers_of(graph)
+        terms = np.array([_terms(op, prices) for op in layers], dtype=float).reshape(-1, 4).T
+        predicted, rest = terms.sum(axis=0), 0.0
+        measured = np.zeros(len(layers))
+        for kernel in profile:
+            own = predicted * [op.layer in kernel.layers for op in layers]
+            if own.any():
+                measured += kernel.ms * own / own.sum()
+            else:
+                rest += kernel.ms
+        costs = measured if measured.any() else predicted
+        total = costs.sum() + rest
+        return cls(prices, terms, costs / predicted / total, rest / total)
 
-        return self._savings("Counting candidates", "macs", macs)
+    def resized(self, graph: Graph, area: float) -> "CostModel":
+        """For the same model traced at another size, with that share of the pixels."""
+        return CostModel(self.prices, CostModel.fitted(graph, self.prices).terms, self.scales, self.rest * area)
 
-    def ms_saved(self, bench: Bench) -> Costs:
-        """A unit's candidates are timed side by side, once for each distinct shape."""
-        ((runtime, precision),) = bench.pairs()
+    def layer_shares(self, effects: np.ndarray) -> np.ndarray:
+        inputs, outputs, present, unswapped = np.moveaxis(1 - effects, -2, 0).clip(min=0)
+        both, by_inputs, by_outputs, fixed = self.terms * self.scales
+        return present * unswapped * (both * inputs * outputs + by_inputs * inputs + by_outputs * outputs + fixed)
 
-        def milliseconds(segments: list[Segment]) -> list[float]:
-            example = segments[0].example
-            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-                jobs = [Job(each, example, Path(folder), bench.threads, example) for each in segments]
-                engines = [runtimes.draft(job, runtime, precision).load() for job in jobs]
-                calls = [partial(engine.run, example.numpy()) for engine in engines]
-                return list(map(median, interleave(calls, 0.5)))
-
-        return self._savings("Timing candidates", (runtime, precision, bench.threads), milliseconds)
-
-    def _answers(self, model: nn.Module, images: Tensor) -> Tensor:
-        """What matters of the outputs: a detector's scores, or a classifier's logits relative to each other."""
-        outputs = model(images)
-        return (
-            outputs[:, :-4].sigmoid()
-            if card_of(model).task == "detect"
-            else outputs - outputs.mean(dim=1, keepdim=True)
-        )
-
-    @torch.no_grad()
-    def damage(self, steps: list[Step], corpus: Corpus) -> Costs:
-        """The relative squared change in the outputs on training images, once the nearby layers are refitted."""
-        images = corpus.calibration(self.model)
-        fitted, judged = images[: max(4, int(FITTED * len(images)))], images[-max(4, int(JUDGED * len(images))) :]
-        truth = self._answers(self.model, judged)
-        key = fingerprint(self.model), code_fingerprint(self.model), preprocess_of(self.model), corpus.fingerprint
-
-        def measure(step: Step) -> dict[str, float]:
-            if not (taken := self._take(step)):
-                return {}
-            editor, segment = taken
-            refit(editor.model, self.model, {k: v for k, v in editor.lineage.items() if k in segment.layers}, fitted)
-            return {
-                "damage": ((self._answers(editor.model, judged) - truth).square().sum() / truth.square().sum()).item()
-            }
-
-        found = {
-            step: _remembered((key, step), partial(measure, step)) for step in progress(steps, "Judging candidates")
-        }
-        return {step: values["damage"] for step, values in found.items() if values}
+    def share(self, effects: np.ndarray) -> np.ndarray:
+        """Of the original's cost, for each of any number of effects."""
+        return self.layer_shares(effects).sum(axis=-1) + self.rest

@@ -1,150 +1,271 @@
-"""The search itself: predict from layers, confirm on the whole model, correct. Costs are shares of the baseline's."""
+"""The search itself: forecast every plan, train the promising ones, and time what was trained."""
 
-from dataclasses import dataclass, field, replace
-from typing import Self
+import hashlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 
-import numpy as np
-from pydantic import Field, PositiveFloat, model_validator
 from torch import nn
 
-from compress.card import Record, example_for
+from compress.card import Record, card_of, example_for, update_card
 from compress.console import say
 from compress.errors import UserError
-from compress.graph.counts import count
-from compress.measure import statistics
-from compress.measure.corpus import Corpus
-from compress.measure.latency import Bench, time_models
+from compress.graph.copying import copy_model
 from compress.methods.plan import Plan, Step, apply_plan
-from compress.report import plots
-from compress.report.analysis import Analysis
-from compress.report.style import Picture
-from compress.report.table import ratio
-from compress.store.results import Result
-from compress.workflows.search import solver
-from compress.workflows.search.costs import Candidates, Costs
+from compress.runtimes import RUNTIMES
+from compress.workflows.search import costs
+from compress.workflows.search.allowance import Allowance, Judgement
+from compress.workflows.search.goal import Goal
+from compress.workflows.search.journal import Journal
+from compress.workflows.search.meter import Cost, Meter
+from compress.workflows.search.solver import Forecast
+from compress.workflows.search.subject import Subject
+from compress.workflows.search.survey import Survey
 
-ROUNDS = 5
-MARGIN = 0.01  # aimed for beyond the goal
+# Towards a goal of speed:
+TIMED_PLANS = 6
+AIM_BEYOND = 0.015  # of the goal's cost
 CLOSE = 0.04  # a plan that beats the goal by less than this is taken as it is
-SECONDS = 6.0  # for each whole model
+# Within a budget of points:
+TRAINED_PLANS = 5
+EFFORT = 1.5  # once a plan is within the budget, no other is begun after this many times one model's epochs in all
+WORTH_TRYING = 0.95  # the most that a plan may cost, of what the best so far does
+FIRST_DAMAGE = 0.6  # of the first plan, which is quick to train and loses enough to show on a small val split
+DAMAGE_EXPONENT = 0.75  # training makes up for more of a larger damage
+HOPE = 1.15  # a plan is given up when it is heading for this many times the divergence that is allowed
+# Training comes in rounds, each with its own schedule, so that any round ends in a finished model.
+ROUND_ENDS = (1 / 15, 1 / 3, 1)  # as shares of the most epochs
+ROUND_GAIN = 0.8  # the share of the divergence that a round is expected to leave
+PAYS = 0.95  # a round that leaves more than this is the last
 
 
-class Goal(Record):
-    speedup: float | None = Field(default=None, gt=1)
-    max_ms: PositiveFloat | None = None
-    max_macs: PositiveFloat | None = None  # a count, or a share if it is at most 1
+class Trial(Record):
+    """A model that the search has judged and timed."""
 
-    @model_validator(mode="after")
-    def _one(self) -> Self:
-        if len(self.model_dump(exclude_none=True)) != 1:
-            raise ValueError("pass exactly one of --speedup, --max-ms and --max-macs")
-        return self
-
-    def judge(self, result: Result) -> tuple[bool, str]:
-        """Whether the trained plan meets the goal when it is measured afresh, and a sentence that says so."""
-        analysis, (before, after) = Analysis(result), result.models
-        asked = next(timing for timing in result.timings if timing.model == after.name)
-        timed = analysis.timed.get((after.name, asked.runtime, asked.precision))
-        if self.max_macs:
-            limit = self.max_macs * before.macs if self.max_macs <= 1 else self.max_macs
-            met, found = after.macs <= limit, f"{after.macs:,} MACs, of at most {limit:,.0f}"
-        elif timed is None or analysis.is_broken(timed):
-            met, found = False, f"{asked.runtime} in {asked.precision} does not run it with its accuracy"
-        elif self.max_ms:
-            met, found = timed.ms <= self.max_ms, f"{timed.ms:.3g} ms, of at most {self.max_ms:g}"
-        else:
-            gain = analysis.method_gain(timed)
-            met = gain is not None and gain.value >= (self.speedup or 1)
-            found = f"a speed-up of {ratio(gain).text}, of at least {self.speedup:g}×"
-        return met, f"Measured afresh, the plan {'meets' if met else 'misses'} the goal: {found}."
+    steps: list[Step]  # none, for the original
+    epochs: int
+    precision: str
+    judgement: Judgement
+    cost: Cost
+    stored_as: str | None = None  # in the journal
 
 
-@dataclass(frozen=True)
-class Trial:
-    steps: list[Step]
-    share: float
-    at_most: float  # the far end of its interval
-    baseline: float  # in ms or MACs
+def _digest(steps: list[Step]) -> str:
+    return hashlib.sha256(repr(steps).encode()).hexdigest()[:12]
+
+
+def summary(steps: list[Step]) -> str:
+    methods = [step.method for step in steps]
+    parts = [f"input scaled by {step.options().scale:g}" for step in steps if step.method == "resize"]
+    counts = {
+        "{} block{} removed": methods.count("drop"),
+        "{} width{} narrowed": methods.count("prune"),
+        "{} unit{} swapped": sum(method not in ("resize", "drop", "prune") for method in methods),
+    }
+    parts += [text.format(count, "s" * (count > 1)) for text, count in counts.items() if count]
+    return ", ".join(parts) or "the original"
+
+
+def _amount(goal: Goal, value: float) -> str:
+    return f"{value:,.0f} MACs" if goal.max_macs else f"{value:.3g} ms"
+
+
+def _out_of_reach(goal: Goal, best: Cost) -> UserError:
+    return UserError(
+        f"That goal is out of reach: the best reachable is {1 / best.at_most:.2f}×, "
+        f"or {_amount(goal, best.at_most * best.original)}. Relax it, or try a smaller --size or --precision int8."
+    )
+
+
+def check_reach(goal: Goal, meter: Meter, precision: str) -> None:
+    """Refuse a goal of speed that needs no change, or that none meets. It needs no trained weights."""
+    original = meter.subject.original
+    example = example_for(original)
+    if not (steps := Survey(original, example, meter.subject.damage).smallest()):
+        raise UserError("No method can make this model cheaper: the best reachable speed-up is 1.00×.")
+    smallest = apply_plan(original, Plan(steps=steps), example)
+    cost = meter.count(smallest) if goal.max_macs else meter.time_draft(smallest, precision)
+    if goal.share_of(cost.original) >= 1:
+        raise UserError(f"The model meets that goal as it is, at {_amount(goal, cost.original)}. Ask for less.")
+    if cost.at_most > goal.share_of(cost.original):
+        raise _out_of_reach(goal, cost)
 
 
 @dataclass
 class Search:
-    """Making one measures what steps save, which needs no trained weights, and refuses a goal that is out of reach."""
-
-    model: nn.Module
-    corpus: Corpus
+    subject: Subject
     goal: Goal
-    bench: Bench
-    savings: Costs = field(init=False)
-    share: float = field(init=False)  # that the goal allows
+    meter: Meter
+    journal: Journal
+    precision: str | None = None  # by default fp32 for a goal of speed, and chosen within a budget of points
+    exact_epochs: bool = False  # for a goal of speed: train once, for all of the subject's epochs
+    trials: list[Trial] = field(default_factory=list)  # the original first, then the latest of each plan
 
-    def __post_init__(self) -> None:
-        candidates, goal = Candidates(self.model), self.goal
-        say(f"Measuring the candidates for {len(candidates.steps)} units")
-        saved = candidates.macs_saved() if goal.max_macs else candidates.ms_saved(self.bench)
-        if not saved:
-            raise UserError(
-                "No change to any one layer makes this model cheaper: the best reachable speed-up is 1.00×."
-            )
-        self.limit = limit = self._try(solver.fastest(saved))
-        self.savings = {step: value / limit.baseline for step, value in saved.items()}
-        budget = goal.max_ms or goal.max_macs or 0
-        self.share = (
-            1 / goal.speedup if goal.speedup else budget if budget <= 1 and goal.max_macs else budget / limit.baseline
+    @cached_property
+    def _survey(self) -> Survey:
+        return Survey(self.subject.original, self.subject.images(), self.subject.damage)
+
+    def _forecasts(self, precision: str) -> list[Forecast]:
+        def survey() -> list[Forecast]:
+            say("Judging each change that could be made")
+            if self.goal.max_macs:
+                return self._survey.forecasts(costs.CostModel.fitted(self._survey.graph, costs.MACS))
+            prices = (costs.NATIVE if self.meter.runtime == "native" else costs.OTHER_RUNTIMES)[precision]
+            profile = self.meter.profile(precision)
+            return self._survey.forecasts(costs.CostModel.fitted(self._survey.graph, prices, profile))
+
+        return self.journal.fact(f"forecasts-{'macs' if self.goal.max_macs else precision}", list[Forecast], survey)
+
+    def _judge(self, name: str, model: nn.Module, precision: str) -> Judgement:
+        def judge() -> Judgement:
+            return self.subject.judge(model, self.meter.compiled(model, precision) if precision == "int8" else None)
+
+        return self.journal.fact(f"{name}-{precision}-judgement", Judgement, judge)
+
+    def _round_ends(self) -> list[int]:
+        most = self.subject.epochs
+        if most is None or (self.exact_epochs and self.goal.max_loss is None):
+            return [most or 1]
+        return sorted({math.ceil(most * end) for end in ROUND_ENDS})
+
+    def _trained(self, model: nn.Module, name: str, title: str, epochs: int, round_number: int) -> nn.Module:
+        self.subject.train(model, epochs, round_number, title, self.journal.path / f"{name}.checkpoint")
+        return model.eval()
+
+    def _rounds(self, steps: list[Step], precision: str) -> Iterator[Trial]:
+        """Train a plan for as long as the caller asks for more, and it pays."""
+        place, done, before = len(self.trials), 0, math.inf
+        title = f"Plan {sum(bool(trial.steps) for trial in self.trials) + 1}"
+        say(f"{title}: {summary(steps)}")
+        model = self.journal.made_once(_digest(steps), lambda: self._survey.build(steps, self._survey.images))
+        for number, epochs in enumerate(self._round_ends()):
+            name = f"{_digest(steps)}-{done}-{epochs}"
+            model = self.journal.model(name, partial(self._trained, model, name, title, epochs - done, number))
+            judgement, done = self._judge(name, model, precision), epochs
+            timing = partial(self.meter.time, model, precision)
+            cost = self.journal.fact(f"{_digest(steps)}-{precision}-ms", Cost, timing)
+            trial = Trial(steps=steps, epochs=done, precision=precision, judgement=judgement, cost=cost, stored_as=name)
+            self.trials[place:] = [trial]
+            scores = f"val {self.subject.metric} {judgement.score:.1f}, divergence {judgement.divergence:.3f}"
+            say(f"{title}: {cost.amount:.3g} ms ({1 / cost.share:.2f}×), {scores}")
+            yield trial
+            if judgement.divergence > PAYS * before:
+                return
+            before = judgement.divergence
+
+    def _original(self, precision: str) -> Trial:
+        """Its cost is against its own in fp32."""
+        original = self.subject.original
+        cost = self.journal.fact(
+            f"original-{precision}-ms", Cost, partial(self.meter.time, original, precision, "fp32")
         )
-        if self.share >= 1:
-            raise UserError(f"The model meets that goal as it is, at {self._amount(1)}. Ask for less.")
-        if limit.at_most > self.share:
-            raise UserError(
-                f"That goal is out of reach: the best reachable is {1 / limit.at_most:.2f}×, "
-                f"or {self._amount(limit.at_most)}. Relax it, or try a smaller --size or --precision int8."
-            )
+        if precision == "fp32":
+            cost = Cost(share=1, at_most=1, original=cost.original)
+        judgement = self._judge("original", original, precision)
+        return Trial(steps=[], epochs=0, precision=precision, judgement=judgement, cost=cost)
 
-    def _amount(self, share: float) -> str:
-        value = share * self.limit.baseline
-        return f"{value:,.0f} MACs" if self.goal.max_macs else f"{value:.3g} ms"
+    def _draft_cost(self, steps: list[Step], precision: str) -> Cost:
+        def measure() -> Cost:
+            model = self._survey.build(steps)
+            return self.meter.count(model) if self.goal.max_macs else self.meter.time_draft(model, precision)
 
-    def _try(self, steps: list[Step]) -> Trial:
-        example = example_for(self.model)
-        models = {"baseline": self.model, "plan": apply_plan(self.model, Plan(steps=steps), example)}
-        if self.goal.max_macs:
-            before, after = (count(model, example).macs for model in models.values())
-            return Trial(steps, after / before, after / before, before)
-        old, new = time_models(models, self.bench.model_copy(update={"seconds": SECONDS}), self.corpus, brief=True)
-        if old.skipped or new.skipped:
-            raise UserError(old.skipped or new.skipped)
-        gain = statistics.speedup(old.samples_ms, new.samples_ms)
-        return Trial(steps, 1 / gain.value, 1 / gain.low, statistics.latency(old.samples_ms).value)
+        return self.journal.fact(f"{_digest(steps)}-{'macs' if self.goal.max_macs else precision}", Cost, measure)
 
-    def choose(self, trained: nn.Module, earlier: Plan | None = None) -> tuple[Plan, Picture]:
-        """The least damaging plan that is seen to meet the goal, for the same model with trained weights.
-
-        An `earlier` plan that still meets it is kept, so that its fine-tuning can continue.
-        """
-        say(f"Judging {len(self.savings)} candidates")
-        damage = Candidates(trained).damage(list(self.savings), self.corpus)
-
-        def total(costs: Costs, steps: list[Step]) -> float:
-            return sum(costs[step] for step in steps)
-
-        trials, need = [self.limit], 1 - self.share * (1 - MARGIN)
-        if earlier and set(earlier.steps) <= set(damage) and (trial := self._try(earlier.steps)).share <= self.share:
-            trials = [replace(trial, at_most=trial.share)]
-        for _ in range(ROUNDS if trials[0] is self.limit else 0):
-            steps = solver.least_damage(self.savings, damage, need)
-            if any(set(steps) == set(trial.steps) for trial in trials):
+    def _fast_enough(self, precision: str, baseline: float) -> Forecast:
+        """The least damaging plan that is seen to meet the goal. Each timing corrects the forecasts."""
+        left, correction = self._forecasts(precision), 1.0
+        allowed, best, cost = self.goal.share_of(baseline), None, Cost(share=1, at_most=1, original=baseline)
+        for attempt in range(len(left)):
+            if not left or (best and attempt >= TIMED_PLANS):
                 break
-            trials.append(trial := self._try(steps))
-            say(f"A plan for {len(steps)} units gives {1 / trial.share:.2f}× ({self._amount(trial.share)})")
-            if self.share * (1 - CLOSE) <= trial.at_most <= self.share:
+            aim = allowed * (1 - AIM_BEYOND * (1 if best else 1 + attempt))
+            place = next((place for place, each in enumerate(left) if each.share * correction <= aim), len(left) - 1)
+            cost = self._draft_cost(left[place].steps, precision)
+            say(f"{1 / cost.share:.2f}× ({_amount(self.goal, cost.amount)}) with {summary(left[place].steps)}")
+            correction = cost.at_most / left[place].share
+            if cost.at_most > allowed:
+                left = left[place + 1 :]
+                continue
+            best, left = left[place], left[:place]
+            if cost.at_most >= allowed * (1 - CLOSE):
                 break
-            need = max(1e-3, total(self.savings, steps) + trial.at_most - self.share * (1 - MARGIN))
-        best = min(
-            (trial for trial in trials if trial.at_most <= self.share), key=lambda trial: total(damage, trial.steps)
+        if best is None:
+            raise _out_of_reach(self.goal, cost)
+        return best
+
+    def _for_speed(self) -> Trial:
+        precision = self.precision or "fp32"
+        self.trials += [self._original(each) for each in dict.fromkeys(("fp32", precision))]
+        baseline = (
+            self.meter.count(self.subject.original).original if self.goal.max_macs else self.trials[-1].cost.amount
         )
-        reach = min(total(self.savings, self.limit.steps), 1.4 * total(self.savings, best.steps))
-        options = [solver.least_damage(self.savings, damage, need) for need in np.linspace(0, reach, 21)[1:]]
-        predicted = [(100 * (1 - total(self.savings, steps)), total(damage, steps)) for steps in ([], *options)]
-        confirmed = [(100 * trial.share, total(damage, trial.steps)) for trial in (*trials[1:], best)]
-        unit = f"{'MACs' if self.goal.max_macs else 'latency'} (% of the baseline's)"
-        return Plan(steps=best.steps), plots.frontier(predicted, confirmed, unit)
+        *_, last = self._rounds(self._fast_enough(precision, baseline).steps, precision)
+        return last
+
+    def _int8_original(self) -> Trial | None:
+        if self.precision == "fp32" or "int8" not in RUNTIMES[self.meter.runtime].precisions:
+            return None
+        try:
+            return self._original("int8")
+        except UserError as error:
+            if self.precision:
+                raise
+            say(f"Leaving out int8: {error}")
+            return None
+
+    def _climb(self, forecasts: list[Forecast], allowance: Allowance, precision: str) -> Iterator[Trial]:
+        """Every model that was trained. A plan that gets within the budget leads to a cheaper one, and one that will
+        not to a dearer one."""
+        ends, spent, any_within = self._round_ends(), 0, False
+        damage = FIRST_DAMAGE
+        left = [each for each in forecasts if each.share <= WORTH_TRYING]
+        for _ in range(TRAINED_PLANS):
+            if not left or (any_within and spent >= EFFORT * ends[-1] and len(ends) > 1):
+                return
+            forecast = next((each for each in reversed(left) if each.damage <= damage), left[0])
+            for trial in self._rounds(forecast.steps, precision):
+                allowance.seen.append(trial.judgement)
+                yield trial
+                allowed = allowance.divergence_allowed(trial.judgement)
+                heading_for = trial.judgement.divergence * ROUND_GAIN ** sum(end > trial.epochs for end in ends)
+                if allowance.admits(trial.judgement) or heading_for > HOPE * allowed:
+                    break
+            spent += trial.epochs
+            damage = forecast.damage * (allowed / max(heading_for, 1e-9)) ** (1 / DAMAGE_EXPONENT)
+            if allowance.admits(trial.judgement):
+                any_within = True
+                left = [each for each in left if each.share <= WORTH_TRYING * forecast.share]
+                if left and left[0].damage > HOPE * damage:
+                    return
+            else:
+                left = [each for each in left if WORTH_TRYING * each.share >= forecast.share]
+
+    def _for_accuracy(self, max_loss: float) -> Trial:
+        self.trials.append(original := self._original("fp32"))
+        allowance, precision = Allowance(original.judgement, max_loss), self.precision or "fp32"
+        within = [(1.0, original)]  # each with its share of the original's time in fp32
+        if int8 := self._int8_original():
+            self.trials.append(int8)
+            scores = f"val {self.subject.metric} {int8.judgement.score:.1f} for {original.judgement.score:.1f}"
+            say(f"In int8 the original is {1 / int8.cost.share:.2f}× as fast, with {scores}")
+            if int8.cost.share < WORTH_TRYING and not allowance.rules_out(int8.judgement):
+                precision = "int8"
+        scale = int8.cost.share if int8 and precision == "int8" else 1.0
+        for trial in self._climb(self._forecasts(precision), allowance, precision):
+            if allowance.admits(trial.judgement):
+                within.append((scale * trial.cost.share, trial))
+        if int8 and allowance.admits(int8.judgement):
+            within.append((int8.cost.share, int8))
+        return min(within, key=lambda pair: pair[0])[1]
+
+    def run(self) -> Trial:
+        """The chosen one of `trials`."""
+        return self._for_speed() if self.goal.max_loss is None else self._for_accuracy(self.goal.max_loss)
+
+    def model_of(self, trial: Trial) -> nn.Module:
+        """Its card records the precision and runtime that it was chosen for."""
+        model = self.journal.load(trial.stored_as) if trial.stored_as else copy_model(self.subject.original).eval()
+        names = card_of(self.subject.original).class_names
+        update_card(model, precision=trial.precision, runtime=self.meter.runtime, class_names=names)
+        return model

@@ -1,116 +1,171 @@
-import itertools
-from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 import compress
-from compress.card import example_for
-from compress.graph.trace import trace
-from compress.measure.latency import Bench
-from compress.methods.plan import Plan, Step, apply_plan
-from compress.store.results import Timing
+from compress.blocks.layers import ConvUnit
+from compress.card import card_of, example_for, update_card
+from compress.graph.counts import count
+from compress.measure.corpus import Corpus
+from compress.store.folder import calibration_of, fingerprint
+from compress.tasks import task_of
 from compress.training.loop import Trainer
-from compress.workflows.search import costs
-from compress.workflows.search.costs import Candidates
-from compress.workflows.search.segment import Segment
-from compress.workflows.search.solver import least_damage
-from tests.helpers import TINY, colours, samples
+from compress.workflows.search import costs, on_data
+from compress.workflows.search.allowance import Allowance, Judgement
+from compress.workflows.search.meter import Cost, Meter
+from compress.workflows.search.survey import Survey
+from tests.helpers import TINY, Residual, colours, mixed, samples
+from tests.weights import lively
+
+QUICK = "--runtime", "torch", "--seconds", 0.1
 
 
-def test_the_solver_equals_brute_force():
-    options = [[Step(layer=layer, method=method) for method in ("ghost", "ghost-pe", "micro")] for layer in "wxyz"]
-    savings, damage = (
-        dict(zip(itertools.chain(*options), values, strict=True)) for values in np.random.default_rng(0).random((2, 12))
-    )
-    plans = [list(filter(None, choice)) for choice in itertools.product(*([None, *own] for own in options))]
-    best = min(
-        (plan for plan in plans if sum(map(savings.get, plan)) >= 2), key=lambda plan: sum(map(damage.get, plan))
-    )
-    assert set(least_damage(savings, damage, 2)) == set(best)
+@pytest.fixture(autouse=True)
+def _time_follows_the_macs(monkeypatch):
+    """With a fixed part that the forecasts do not know of, so that a first plan falls short."""
+
+    def ms(model):
+        return 0.1 + count(model, example_for(model)).macs / 1e5
+
+    def time(meter, model, precision, against=None):
+        share = ms(model) / ms(meter.subject.original) * (0.5 if against and against != precision else 1)
+        return Cost(share=share, at_most=share, original=ms(meter.subject.original))
+
+    def measure(artefacts, *_):
+        return [{"samples_ms": samples(1.0, seed)} for seed, _ in enumerate(artefacts)]
+
+    monkeypatch.setattr(Meter, "time", time)
+    monkeypatch.setattr(Meter, "time_draft", time)
+    monkeypatch.setattr("compress.measure.timing.session.measure", measure)
 
 
-def test_a_segment_holds_all_that_a_step_changes():
-    model = compress.create(TINY, size=16)
-    x, saved = example_for(model), Candidates(model).macs_saved()
-    assert {step.method for step in saved} == {"ghost", "ghost-pe", "ghost-pc", "micro", "l1"}
-    for step, macs in saved.items():
-        assert compress.count(model, x).macs - compress.count(apply_plan(model, Plan(steps=[step]), x), x).macs == macs
+@pytest.fixture
+def trained(cli):
+    """A folder, and data with enough val images."""
+    arrays = dict(np.load(colours()))
+    np.savez("data.npz", **arrays | {name: np.concatenate([arrays[name]] * 4) for name in ("x_val", "y_val")})
+    cli("train", TINY, "--data", "data.npz", "--epochs", 6, "--batch-size", 10, "--lr", 0.01, "--out", "original")
+    return "original", "--data", "data.npz", "--trust-code"
 
 
-@pytest.mark.parametrize("name", ["tcpd-compressed", "timm:tf_mobilenetv3_small_100"])
-def test_segments_run_and_equal_shapes_share_a_signature(name):
-    model = compress.create(name, 2, 64)
-    graph = trace(model, example_for(model))
-    segments = [Segment(graph, layer) for layer in Candidates(model).steps]
-    assert all(torch.isfinite(segment(segment.example)).all() for segment in segments)
-    assert 5 < len({segment.signature for segment in segments}) < len(segments)
+def test_forecast_macs_are_those_of_the_built_models():
+    images = torch.randn(40, 3, 16, 16)
+    model = lively(mixed(), images)
+    update_card(model, preprocess=card_of(compress.create(TINY, size=16)).preprocess)
+    survey = Survey(model, images, task_of(model).damage)
+    forecasts = survey.forecasts(costs.CostModel.fitted(survey.graph, costs.MACS))
+    assert {"resize", "drop", "prune"} <= {step.method for each in forecasts for step in each.steps}
+    assert all(a.share > b.share and a.damage < b.damage for a, b in pairwise(forecasts))
+    for each in forecasts[:: len(forecasts) // 4]:
+        built = survey.build(each.steps)
+        assert count(built, example_for(built)).macs / count(model, images[:1]).macs == pytest.approx(each.share, 0.05)
 
 
-def test_timings_are_remembered(monkeypatch):
-    model, bench = compress.create(TINY, size=24), Bench(runtimes=("torch",))
-    monkeypatch.setattr(costs, "interleave", lambda calls, _: [[2.0]] + [[1.5]] * (len(calls) - 1))
-    first = Candidates(model).ms_saved(bench)
-    monkeypatch.setattr(costs, "interleave", lambda *_: pytest.fail("it timed again"))
-    assert Candidates(model).ms_saved(bench) == first and set(first.values()) == {0.5}
+def judged(loss, error, divergence):
+    """Two jackknife blocks at ±error give that standard error against a flat original."""
+    return Judgement(score=90 - loss, jackknife=[error, -error], divergence=divergence)
 
 
-def test_timings_are_forgotten_when_the_code_changes(monkeypatch):
-    model, bench = compress.create(TINY, size=20), Bench(runtimes=("torch",))
-    for ms in (1.5, 1.0):
-        monkeypatch.setattr(costs, "_source_digest", partial(str, ms))
-        monkeypatch.setattr(costs, "interleave", lambda calls, _, ms=ms: [[2.0]] + [[ms]] * (len(calls) - 1))
-        assert set(Candidates(model).ms_saved(bench).values()) == {2 - ms}
+def test_a_small_val_split_is_outweighed_by_the_divergence_and_a_large_one_is_not():
+    allowance = Allowance(judged(0, 0, 0), 1, seen=[judged(8, 2, 0.4)])
+    assert not allowance.admits(judged(0, 1.5, 0.25)) and allowance.admits(judged(0, 0.2, 0.25))
+    assert allowance.admits(judged(1.2, 0.8, 0.02)) and not allowance.admits(judged(1.5, 0.1, 0.05))
+    assert allowance.admits(judged(1, 0, 0.9)) and not allowance.admits(judged(1.01, 0, 0))
 
 
-@pytest.mark.parametrize(("slowdown", "met"), [(1, True), (2, False)])
-def test_a_speed_up_is_reached_and_then_judged_afresh(cli, monkeypatch, slowdown, met):
-    """Time follows the MACs, but layers promise twice what they give, so the first plan falls short."""
-    tried = []
+def test_a_budget_of_points_is_decided_without_the_test_split(cli, trained, monkeypatch):
+    measured, decode, state = on_data._measured, Corpus.task, {"decided": False}
 
-    def promised(self, _):
-        return {step: 2 * macs / 1e5 for step, macs in self.macs_saved().items()}
+    def guarded(corpus, model, split=None):
+        assert state["decided"] or split in ("train", "val")
+        return decode(corpus, model, split)
 
-    def timed(models, bench, corpus, brief=False):
-        ms = [compress.count(model, example_for(model)).macs / 1e5 for model in models.values()]
-        tried.append(ms[0] / ms[1])
-        ms[1] *= 1 if brief else slowdown
-        slots = (bench.slot(name, "onnxruntime", "fp32") for name in models)
-        return [Timing(**slot, samples_ms=samples(own)) for slot, own in zip(slots, ms, strict=True)]
-
-    monkeypatch.setattr(Candidates, "ms_saved", promised)
-    monkeypatch.setattr("compress.workflows.search.search.time_models", timed)
-    monkeypatch.setattr("compress.workflows.single.time_models", timed)
-    found = cli("search", TINY, "--data", colours(), "--speedup", 1.5, "--epochs", 1, "--runtime", "onnxruntime")
-    assert tried[1] < 1.5 <= found["before"]["macs"] / found["macs"] < tried[0]
-    assert found["goal_met"] is met and found["gains"]["fp32"]["method"]["value"] == pytest.approx(tried[-1] / slowdown)
+    monkeypatch.setattr(Corpus, "task", guarded)
+    monkeypatch.setattr(on_data, "_measured", lambda *given: state.update(decided=True) or measured(*given))
+    options = "--runtime", "onnxruntime", "--epochs", 3, "--batch-size", 10, "--out", "best"
+    found = cli("search", *trained, "--max-loss", 10, *options)
+    assert found["macs"] < 0.7 * found["before"]["macs"] and found["precision"] == "int8"
+    timed = next(each for each in found["latency"] if each["precision"] == "int8")
+    assert found["goal_met"] is (found["before"]["top1"] - timed["score"] <= 10)
+    assert "onnxruntime" not in found["overall_gain"]["runtimes"] and f"{timed['score']:.1f}" in found["answer"]
+    card = card_of(compress.load("best", trust_code=True))
+    assert (card.precision, card.runtime) == ("int8", "onnxruntime")
+    assert calibration_of("best").shape[2:] == card.preprocess.size
+    assert Path("best/frontier.png").exists() and not Path("best.search").exists()
 
 
-def test_a_search_meets_its_budget_and_its_plan_replays(cli):
-    found = cli(
-        "search",
-        TINY,
-        "--data",
-        colours(),
-        "--max-macs",
-        0.6,
-        "--epochs",
-        2,
-        "--runtime",
-        "onnxruntime",
-        "--seconds",
-        0.1,
-        "--out",
-        "best",
-    )
-    assert 0.45 < found["macs"] / found["before"]["macs"] <= 0.6 and Path("best/frontier.png").exists()
+def test_an_interrupted_search_continues_to_the_same_model(cli, trained, monkeypatch):
+    command, steps, epochs = ("search", *trained, "--speedup", 1.5, "--epochs", 2, *QUICK), Trainer.steps, []
+    unbroken = cli(*command, "--out", "unbroken")
+    assert (0.1 + unbroken["before"]["macs"] / 1e5) / (0.1 + unbroken["macs"] / 1e5) >= 1.5
+    assert unbroken["goal_met"] is False  # measured afresh, every artefact takes 1 ms
+
+    def interrupted(trainer, epoch, title):
+        epochs.append(epoch)
+        if epochs == [0, 1]:
+            raise compress.UserError("stopped")
+        return steps(trainer, epoch, title)
+
+    monkeypatch.setattr(Trainer, "steps", interrupted)
+    assert "stopped" in cli.error(*command, "--out", "broken")
+    monkeypatch.setattr(Survey, "forecasts", lambda *_: pytest.fail("it judged the changes again"))
+    cli(*command, "--out", "broken")
+    assert epochs == [0, 1, 1]
+    assert len({fingerprint(compress.load(name, trust_code=True)) for name in ("broken", "unbroken")}) == 1
+
+
+def test_a_search_meets_its_macs_and_its_plan_replays(cli):
+    found = cli("search", TINY, "--data", colours(), "--max-macs", 0.6, "--epochs", 2, *QUICK, "--out", "best")
+    assert 0.4 < found["macs"] / found["before"]["macs"] <= 0.6 and found["goal_met"]
     assert cli("swap", "--plan", "best/plan.json", "--model", TINY, "--size", 16, "--dry-run")["macs"] == found["macs"]
 
 
-def test_an_unreachable_goal_is_refused_before_training(cli, monkeypatch):
+def test_what_cannot_be_searched_is_refused_before_training(cli, trained, monkeypatch):
     monkeypatch.setattr(Trainer, "fit", lambda *_: pytest.fail("it trained"))
-    assert "best reachable is" in cli.error("search", TINY, "--data", colours(), "--max-macs", 0.01)
-    assert "exactly one" in cli.error("search", TINY, "--data", colours())
+    untrained = "search", "mobilenet-v2", "--data", colours()
+    assert "best reachable is" in cli.error("search", TINY, "--data", colours(), "--max-macs", 0.001)
+    assert "exactly one" in cli.error(*untrained)
+    assert "cannot be negative" in cli.error(*untrained, "--max-loss", -1)
+    assert "is not trained" in cli.error(*untrained, "--max-loss", 1)
+    assert "too small" in cli.error("search", "original", "--trust-code", "--data", colours(), "--max-loss", 1)
     assert not Path("runs").exists()
+
+
+class TwoMaps(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(ConvUnit(1, 16, 3, act="relu"), Residual(16, 32), Residual(16, 32))
+        self.masks, self.depth = nn.Conv2d(16, 2, 1), nn.Conv2d(16, 1, 1)
+
+    def forward(self, x):
+        x = self.body(x)
+        return {"masks": self.masks(x), "depth": self.depth(x)}
+
+
+def own_search(**options):
+    images = torch.randn(40, 1, 8, 8)
+    model = lively(TwoMaps().eval(), images)
+    return model, images, compress.search(model, images[:1], calibration=[images], runtime="torch", **options)
+
+
+def test_the_library_keeps_the_users_score_with_the_users_loop():
+    tuned = []
+
+    def by_size(model):
+        return sum(weight.numel() for weight in model.parameters()) / 100
+
+    model, _, found = own_search(max_loss=16, evaluate=by_size, finetune=tuned.append)
+    assert by_size(model) - 16 <= by_size(found.model) == found.score < by_size(model)
+    assert len(tuned) == sum(bool(each.plan.steps) for each in (found, *found.passed)) and not card_of(model).edits
+
+
+def test_the_library_falls_back_to_the_original():
+    model, images, found = own_search(max_loss=0, epochs=1)
+    assert found.model is not model and found.model(images)["masks"].equal(model(images)["masks"])
+    assert found.score == 100 > max(each.score for each in found.passed)
+    found.save("found")
+    assert compress.load("found/passed/plan-1", base=TwoMaps())(images)["depth"].shape == (40, 1, 8, 8)

@@ -1,0 +1,119 @@
+"""Pruning with the channels chosen on data, anywhere in a model: inside blocks, along the residual stream, in heads."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import numpy as np
+
+from compress.card import Edit
+from compress.errors import UserError, suggestion
+from compress.graph.channels import Coupling, is_dense
+from compress.methods.budget import Budget, Ranking, aligned_widths, to_budget, to_width
+from compress.methods.editor import ROLES, Editor
+from compress.methods.edits import Select
+from compress.methods.elimination import Moments, elimination_errors, input_moments, stand_in
+from compress.methods.l1 import NARROW, L1Options, by_l1_norm
+from compress.methods.method import Method, Settings
+from compress.methods.pruning import edits_for, edits_within
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What the images say of a model's channels. It holds for any copy of the model, at any input size."""
+
+    moments: dict[str, Moments]
+    importance: dict[str, np.ndarray]  # of each dense layer's output channels
+
+    @classmethod
+    def gather(cls, editor: Editor) -> "Evidence":
+        """Without images there is only the L1 norm to go by."""
+        coupling = editor.coupling
+        if editor.images is None:
+            moments, importance = {}, by_l1_norm(coupling).importance
+        else:
+            moments = input_moments(editor.model, editor.graph, editor.images)
+            importance = elimination_errors(editor.graph, coupling, moments)
+        return cls(moments, {op.layer: importance[coupling.bundles[op]] for op in filter(is_dense, coupling.layers)})
+
+    def ranking(self, coupling: Coupling) -> Ranking:
+        ranking = Ranking.uniform(coupling)
+        for op in filter(is_dense, coupling.layers):
+            ranking.importance[coupling.bundles[op]] = self.importance[op.layer]
+        return ranking
+
+
+def groups_by_writer(editor: Editor, coupling: Coupling) -> dict[str, list[np.ndarray]]:
+    """Each group under the first layer that writes it. That of a residual stream is the one that opens its stage."""
+    writers: dict[int, str] = {}
+    for op in filter(is_dense, coupling.layers):
+        writers = dict.fromkeys(coupling.bundles[op].tolist(), op.layer) | writers
+    found = defaultdict(list)
+    for group in coupling.groups():
+        if writers.get(int(group[0])) in editor.deployed:
+            found[writers[int(group[0])]].append(group)
+    return dict(found)
+
+
+def _apply(editor: Editor, evidence: Evidence, edits: list[Edit]) -> None:
+    layers = {op.layer: op for op in editor.coupling.layers}
+    for edit in edits:  # before any layer has lost outputs, whose number the intercepts must have
+        if isinstance(edit, Select) and edit.inputs and edit.layer in evidence.moments:
+            norm = editor.graph.follower(layers[edit.layer], "norm")
+            module = norm.module if norm and editor.graph.editable(norm) else None
+            stand_in(layers[edit.layer].module, module, evidence.moments[edit.layer], edit.inputs)
+    editor.apply(*edits)
+
+
+def alive_after(editor: Editor, coupling: Coupling, ranking: Ranking, shares: dict[str, float]) -> np.ndarray:
+    """Which bundles stay when the groups of each writer keep about its share."""
+    groups, alive = groups_by_writer(editor, coupling), np.ones_like(coupling.frozen)
+    for layer, share in shares.items():
+        alive &= to_width(coupling, groups.get(layer, []), ranking, share)
+    return alive
+
+
+def prune_layers(editor: Editor, shares: dict[str, float], evidence: Evidence | None = None) -> None:
+    if unknown := sorted(set(shares) - set(groups_by_writer(editor, editor.coupling))):
+        raise UserError(f"This model has no layer '{unknown[0]}' whose channels can be pruned.")
+    known = evidence or Evidence.gather(editor)
+    _apply(editor, known, edits_for(editor, lambda each: alive_after(editor, each, known.ranking(each), shares)))
+
+
+def _writers(editor: Editor, pattern: str) -> list[str]:
+    writers = list(groups_by_writer(editor, editor.coupling))
+    if pattern in ("auto", "all"):
+        return writers
+    if pattern in ROLES:
+        return [unit.name for unit in editor.units if unit.role == pattern and unit.name in writers]
+    matches = [name for name in writers if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
+    if not matches:
+        raise UserError(f"--layers '{pattern}' matches no layer that can be pruned.{suggestion(pattern, writers)}")
+    return matches
+
+
+def _prune(editor: Editor, options: L1Options) -> None:
+    layers = dict.fromkeys(layer for pattern in options.layers for layer in _writers(editor, pattern))
+    evidence = Evidence.gather(editor)
+
+    def by_budget(budget: Budget) -> np.ndarray:
+        by_writer = groups_by_writer(editor, budget.coupling)
+        groups = [group for layer in layers for group in by_writer.get(layer, [])]
+        everything = np.ones_like(budget.coupling.frozen)
+        return to_budget(budget, groups, evidence.ranking(budget.coupling), everything, NARROW)
+
+    if options.macs is None:
+        assert options.keep is not None
+        prune_layers(editor, dict.fromkeys(layers, options.keep), evidence)
+    else:
+        _apply(editor, evidence, edits_within(editor, options.macs, by_budget))
+
+
+def _candidates(editor: Editor) -> dict[str, list[Settings]]:
+    sizes = {layer: max(map(len, groups)) for layer, groups in groups_by_writer(editor, editor.coupling).items()}
+    return {
+        layer: [{"keep": round(width / size, 4)} for width in aligned_widths(size)] for layer, size in sizes.items()
+    }
+
+
+PRUNE = Method(_prune, L1Options, _candidates)

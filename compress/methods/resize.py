@@ -1,0 +1,67 @@
+"""A smaller input, for a model whose outputs do not depend on the size."""
+
+import contextlib
+
+import torch
+from pydantic import Field
+
+from compress.card import Size
+from compress.errors import UserError
+from compress.graph.trace import check_runs, evaluating
+from compress.graph.units import pooled_ops
+from compress.methods.editor import Editor
+from compress.methods.edits import Resize
+from compress.methods.method import CommonOptions, Method, Settings
+from compress.outputs import leaves
+
+SEARCHED_SCALES = (0.875, 0.75, 0.625, 0.5)
+
+
+class ResizeOptions(CommonOptions):
+    scale: float = Field(default=0.75, gt=0, lt=1)  # of each side of the input
+
+
+def _scaled(side: int, scale: float) -> int:
+    """Sides that strides divide waste no work on borders."""
+    step = 8 if side >= 64 else 2
+    return min(side, max(step, step * round(side * scale / step)))
+
+
+def _smaller_size(editor: Editor, scale: float) -> Size:
+    *others, height, width = editor.example.shape
+    size = _scaled(height, scale), _scaled(width, scale)
+    if size == (height, width):
+        raise UserError(f"A scale of {scale:g} leaves the input at {height}×{width}. Lower --scale.")
+    with evaluating(editor.model):
+        before, after = (
+            [leaf.shape for leaf in leaves(check_runs(editor.model, editor.example.new_zeros(*others, *sides)))]
+            for sides in ((height, width), size)
+        )
+    if before != after:
+        raise UserError(
+            "This model's outputs change their shape with its input, so resizing would change what they mean. "
+            "Try --method prune, or train it at a smaller --size."
+        )
+    return size
+
+
+def _resize(editor: Editor, options: ResizeOptions) -> None:
+    height, width = editor.example.shape[-2:]
+    editor.apply(Resize(before=(height, width), after=_smaller_size(editor, options.scale)))
+    # Maps of two sizes have no positions in common. So each BatchNorm restores the moments of its output, and only
+    # the layers after a global pooling are refitted.
+    pooled = {op.layer for op in pooled_ops(editor.graph) if op.macs}
+    norms = (op for op in editor.graph.ops if op.kind == "norm" and len(op.shape) == 4 and editor.graph.editable(op))
+    editor.lineage = {layer: origin for layer, origin in editor.lineage.items() if layer in pooled}
+    editor.lineage |= {op.layer: (op.layer, torch.arange(op.channels)) for op in norms}
+
+
+def _candidates(editor: Editor) -> dict[str, list[Settings]]:
+    by_size: dict[Size, Settings] = {}
+    for scale in SEARCHED_SCALES:
+        with contextlib.suppress(UserError):
+            by_size[_smaller_size(editor, scale)] = {"scale": scale}
+    return {"": list(by_size.values())}
+
+
+RESIZE = Method(_resize, ResizeOptions, _candidates)

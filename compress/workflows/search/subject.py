@@ -1,0 +1,129 @@
+"""What a search needs of the data: images, a score, and a way to train."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from compress import runtimes
+from compress.card import preprocess_of
+from compress.errors import UserError
+from compress.measure.corpus import Corpus
+from compress.measure.entries import score_of
+from compress.outputs import leaves, rebuild
+from compress.store.results import METRICS
+from compress.tasks.base import BATCH_PIXELS, Forward, Task
+from compress.training.checkpoint import Checkpoint
+from compress.training.loop import Trainer
+from compress.workflows.search.allowance import Judgement
+from compress.workflows.single import TrainingConfig
+
+FEWEST_VAL = 50  # images
+WORTH_COMPILING = 2000  # images that the teacher will see
+DIVERGENCE_PIXELS = 1 << 24  # of the val images on which outputs are compared
+
+
+def outputs_for(forward: Forward, images: Tensor) -> Any:
+    """As tensors, in the model's own containers."""
+    with torch.no_grad():
+        batches = [forward(batch.clone()) for batch in images.split(max(1, BATCH_PIXELS // images[0, 0].numel()))]
+    by_output = zip(*(map(torch.as_tensor, leaves(batch)) for batch in batches), strict=True)
+    return rebuild(batches[0], (torch.cat(list(map(torch.atleast_1d, parts))) for parts in by_output))
+
+
+def on_native(teacher: nn.Module, example: Tensor) -> Forward | None:
+    try:
+        compiled = runtimes.compile(teacher, example, "native")
+    except runtimes.Unsupported:
+        return None
+    return compiled if compiled.separable else None
+
+
+class Subject(ABC):
+    original: nn.Module
+    metric: str
+    epochs: int | None  # the most that one model is trained for. None is one call of the user's own loop
+    damage: Callable[[Any, Any], float]
+
+    @abstractmethod
+    def images(self) -> Tensor:
+        """From training, at the original's size."""
+
+    @abstractmethod
+    def calibration(self, model: nn.Module) -> Tensor:
+        """For int8, at the model's own size."""
+
+    @abstractmethod
+    def val_images(self, model: nn.Module) -> Tensor:
+        """The same ones for every model, at its own size."""
+
+    @abstractmethod
+    def score(self, model: nn.Module, forward: Forward) -> tuple[float, list[float]]:
+        """On val, with its jackknife if there is one. `forward` is the model, or what was compiled from it."""
+
+    @abstractmethod
+    def train(self, model: nn.Module, epochs: int, round_number: int, title: str, checkpoint: Path) -> None: ...
+
+    @cached_property
+    def wanted(self) -> Any:
+        return outputs_for(self.original, self.val_images(self.original))
+
+    def judge(self, model: nn.Module, forward: Forward | None = None) -> Judgement:
+        score, jackknife = self.score(model, forward or model)
+        divergence = self.damage(outputs_for(forward or model, self.val_images(model)), self.wanted)
+        return Judgement(score=score, jackknife=jackknife, divergence=divergence)
+
+
+@dataclass
+class CorpusSubject(Subject):
+    """A data set. Its test split is never read."""
+
+    original: nn.Module
+    corpus: Corpus
+    config: TrainingConfig
+
+    def __post_init__(self) -> None:
+        self.recipe = self.config.recipe_for(self.corpus)
+        self.task = self.corpus.task(self.original, "train")
+        self.metric, self.epochs, self.damage = METRICS[self.task.metric], self.recipe.epochs, self.task.damage
+
+    def _val(self, model: nn.Module) -> Task:
+        """A goal of speed can do without a val split."""
+        return self.corpus.validation(model) or self.corpus.task(model, "train")
+
+    def check_val(self) -> None:
+        count = len(self.corpus.validation(self.original) or ())
+        if count < FEWEST_VAL:
+            raise UserError(
+                f"The val split of {self.corpus.dataset.name} is too small to judge a loss by: it has {count} usable "
+                f"images, and --max-loss needs {FEWEST_VAL}. Add images, or search with --speedup."
+            )
+
+    def images(self) -> Tensor:
+        return self.corpus.calibration(self.original)
+
+    def calibration(self, model: nn.Module) -> Tensor:
+        return self.corpus.quantisation_images(model)
+
+    def val_images(self, model: nn.Module) -> Tensor:
+        val = self._val(model)
+        count = min(len(val), max(1, DIVERGENCE_PIXELS // math.prod(preprocess_of(self.original).size)))
+        return val.pixels.inputs(torch.linspace(0, len(val) - 1, count).round().long()).contiguous()
+
+    def score(self, model: nn.Module, forward: Forward) -> tuple[float, list[float]]:
+        score = score_of(forward, self._val(model))
+        return score.value, score.jackknife
+
+    def train(self, model: nn.Module, epochs: int, round_number: int, title: str, checkpoint: Path) -> None:
+        recipe = self.recipe.model_copy(update={"epochs": epochs})
+        seed = 1000 * self.config.seed + round_number
+        teacher = self.original if self.config.distil else None
+        accelerate = on_native if epochs * len(self.task) >= WORTH_COMPILING else None
+        trainer = Trainer(model, self.task, recipe, seed=seed, teacher=teacher, inherited=True, accelerate=accelerate)
+        trainer.fit(resume=Checkpoint(checkpoint, {}), title=title)

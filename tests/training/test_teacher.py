@@ -1,0 +1,42 @@
+import torch
+
+import compress
+from compress.card import card_of, update_card
+from compress.training.device import CPU
+from compress.training.features import Features
+from compress.training.teacher import Teacher
+from compress.workflows.search.subject import on_native
+from tests.helpers import TINY, Residual, classifier, error, needs_native
+from tests.weights import lively
+
+
+def parent_and_images():
+    images = torch.randn(16, 3, 4, 4).repeat_interleave(4, 2).repeat_interleave(4, 3)
+    parent = lively(classifier(torch.nn.Conv2d(3, 8, 1), Residual(8, 16), Residual(8, 16), width=8), images)
+    update_card(parent, preprocess=card_of(compress.create(TINY, size=16)).preprocess)
+    return parent, images
+
+
+def test_features_are_matched_across_sizes_and_past_removed_blocks():
+    parent, images = parent_and_images()
+    student = compress.swap(parent, "drop", images, calibration=[images], layers="1")
+    student = compress.swap(student, "resize", images, calibration=[images], scale=0.5)
+    features = Features(student, parent)
+    assert features.layers == ["0", "2.expand.conv", "5"]
+    _, wanted = Teacher(parent, CPU, features.layers, None)(images)
+
+    def missed(inputs):
+        with features.watching():
+            student(inputs)
+        return features.loss(wanted)
+
+    assert 0 < missed(images) < 0.5 * missed(images.roll(1, dims=0))
+
+
+@needs_native
+def test_a_teacher_on_native_gives_the_same_outputs_and_features():
+    parent, images = parent_and_images()
+    plain, fast = (Teacher(parent, CPU, ["2.expand.conv"], accelerate) for accelerate in (None, on_native))
+    (wanted, (wanted_map,)), (found, (found_map,)) = plain(images), fast(images)
+    assert error(found, wanted) < 1e-4 and error(found_map, wanted_map) < 1e-4
+    assert all(fast._compiled.values())
