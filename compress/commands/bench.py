@@ -35,7 +35,7 @@ def bench(
 
     settings = timing.bench(runtime, precision, data, batch=batch, avx2=avx2)
     corpus = network.corpus(models[0], data) if data else None
-    analysis = Analysis(measure(network.open_all(models, corpus), settings, corpus))
+    analysis = Analysis(measure(network.open_all(models, corpus, exports=True), settings, corpus))
     results.write(out, analysis.result)
     parts = *tables.summary(analysis), tables.latency({"": analysis})
     emit(json, as_json(analysis) | {"out": out}, tables.conditions(analysis), *parts, f"Saved to {out}")

@@ -32,7 +32,7 @@ def evaluate(
 
     runtimes.check_settings([runtime] if runtime else [], [precision] if precision else [], calibrated=True)
     corpus = network.corpus(model, data)
-    opened = network.open(model, corpus)
+    opened = network.open(model, corpus, exports=True)
     reference = None if original is None else network.open_original(original, opened)
     precision = precision or card_of(opened).precision
     facts, found = score(

@@ -30,6 +30,9 @@ def export(
     ] = None,
     threads: Annotated[int, Option(min=1, help="For c and python: the threads that each call uses.")] = 1,
     name: Annotated[str, Option(help="For c: gives NAME.h, libNAME.a and NAME_run().")] = "model",
+    decode: Annotated[
+        bool, Option("--decode", help="For onnx, openvino and litert: a detector also returns its boxes.")
+    ] = False,
     *,
     network: ModelOptions,
     json: o.Json = False,
@@ -49,7 +52,7 @@ def export(
     out = o.free_path(out, re.sub(r"\W|^(?=\d)", "_", default) if format == "python" else default)
     calibration = [corpus.quantisation_images(opened)] if corpus and (precision or card.precision) == "int8" else None
     precision, images = remembered(opened, model, precision, calibration)
-    settings = o.given(target=o.split(target), threads=threads, name=name)
+    settings = o.given(target=o.split(target), threads=threads, name=name, decode=decode)
     agreement = write(opened, out, format=format, precision=precision, calibration=images, **settings)
     facts = {"format": format, "precision": precision, "agreement": agreement._asdict() if agreement else None}
     emit(json, totals(opened) | facts | {"out": out}, f"Saved to {out}")

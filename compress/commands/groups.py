@@ -66,8 +66,11 @@ class ModelOptions:
     def corpus(self, name: str | None, data: str) -> "Corpus":
         return self._network(name).corpus(data, trust_code=self.trust_code)
 
-    def open(self, name: str | None, corpus: "Corpus | None" = None, seed: int | None = None) -> "nn.Module":
-        return self._network(name).open(corpus.dataset if corpus else None, seed=seed or 0, trust_code=self.trust_code)
+    def open(
+        self, name: str | None, corpus: "Corpus | None" = None, seed: int | None = None, exports: bool = False
+    ) -> "nn.Module":
+        dataset = corpus.dataset if corpus else None
+        return self._network(name).open(dataset, seed=seed or 0, trust_code=self.trust_code, exports=exports)
 
     def open_original(self, name: str, model: "nn.Module") -> "nn.Module":
         """What `model` was made from. Unless it is a folder, it takes the same input."""
@@ -80,16 +83,20 @@ class ModelOptions:
         same_input = {"size": "x".join(map(str, own.size)), "mean": own.mean, "std": own.std}
         return self._network(name).model_copy(update=same_input).open()
 
-    def open_all(self, names: list[str], corpus: "Corpus | None") -> "dict[str, nn.Module]":
+    def open_all(self, names: list[str], corpus: "Corpus | None", exports: bool = False) -> "dict[str, nn.Module]":
         """By the names that tables give them. Among names, a folder keeps its own classes, weights and form."""
         from compress.card import card_of
+        from compress.deploy.opening import is_export
         from compress.report.machines import distinct
         from compress.workflows.network import is_folder, name_classes
 
         models: dict[str, nn.Module] = {}
         for name in names:
             apart = is_folder(name) and not all(map(is_folder, names))
-            model = (ModelOptions(size=self.size, trust_code=self.trust_code) if apart else self).open(name, corpus)
+            options = ModelOptions(size=self.size, trust_code=self.trust_code) if apart else self
+            if is_export(Path(name)):
+                options = ModelOptions(trust_code=self.trust_code)
+            model = options.open(name, corpus, exports=exports)
             if corpus and card_of(model).trained == "all":
                 name_classes(model, corpus.dataset, retrain=False)
             models[distinct(Path(name).resolve().name, models)] = model

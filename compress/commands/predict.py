@@ -67,14 +67,13 @@ def predict(
     from compress.workflows import predictions
 
     inputs, corpus = predictions.find_inputs(images), network.corpus(model, data) if data else None
-    has_streams, opened = any(is_stream for _, is_stream in inputs), network.open(model, corpus)
+    has_streams, opened = any(is_stream for _, is_stream in inputs), network.open(model, corpus, exports=True)
     card = card_of(opened)
     if out or has_streams or card.task != "classify":
         out = o.free_path(out, "predictions")
     calibration = [corpus.quantisation_images(opened)] if corpus and (precision or card.precision) == "int8" else None
     precision, batches = predictions.remembered(opened, model, precision, calibration)
-    is_brief = precision == "fp32" and not has_streams and len(inputs) <= predictions.FEW_IMAGES
-    if runtime is None and is_brief and not getattr(opened, "unsupported", None):
+    if runtime is None and precision == "fp32" and predictions.is_quickest_in_torch(opened, inputs):
         runtime = "torch"
     settings = o.given(runtime=runtime, precision=precision, calibration=batches, threshold=threshold)
     see = predictions.predictor(opened, **settings)

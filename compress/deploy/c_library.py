@@ -4,6 +4,7 @@ A model's card may come from a stranger. Its text reaches the templates only thr
 own enumerations, and its numbers through `_float` or `int`.
 """
 
+import json
 import math
 import os
 import platform
@@ -12,6 +13,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -24,7 +26,8 @@ from compress.card import Preprocess
 from compress.data import decoding, resizing
 from compress.deploy import frame_kernels
 from compress.deploy.cpu_check import cpu_needs
-from compress.deploy.description import describe
+from compress.deploy.description import describe, record
+from compress.deploy.shared_library import FACTS
 from compress.errors import UserError
 from compress.files import validate
 from compress.machine_code import runtime_object
@@ -165,3 +168,13 @@ def write_shared(target: Target, folder: Path, name: str) -> Path:
     inputs = ["-x", "c", "-", "-x", "none", f"lib{name}.a", *_libraries(target)]
     _run([*compiler_for(target), *options, *inputs], folder, source)
     return folder / f"lib{name}.so"
+
+
+def write_facts(job: Job, programs: Mapping[str, Program], folder: Path, name: str) -> None:
+    """What `shared_library.load` reads. `programs` are by the file of each one's shared library, best first."""
+    builds = {}
+    for file, program in programs.items():
+        target = program.target
+        runs_on = [sys.platform, platform.machine()] if target.name == "host" else [target.system, target.machine]
+        builds[target.name] = {"file": file, "platform": runs_on, "precision": program.precision}
+    (folder / FACTS).write_text(json.dumps(record(job) | {"name": name, "builds": builds}, indent=1), encoding="utf-8")

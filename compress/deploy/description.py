@@ -1,15 +1,18 @@
 """What a program must know in order to use a network: how a frame becomes its input, and what its outputs mean."""
 
+from dataclasses import asdict
 from typing import Any
 
 from compress import outputs
 from compress.card import Preprocess, card_of
 from compress.data.resizing import MAX_ELONGATION, canvas_size, input_corner, scaled_size
 from compress.errors import UserError
+from compress.graph.counts import count
 from compress.runtimes.base import Job
 from compress.tasks.answers import BOX_CHANNELS
 from compress.tasks.labels import class_names
 
+KEY = "compress.export"  # of `record` in a file's metadata
 _CHANNELS = {
     1: "Take grey, as (19595 R + 38470 G + 7471 B + 32768) >> 16, with white behind what is transparent.",
     3: "Take RGB, with white behind what is transparent. Repeat a grey channel three times.",
@@ -67,13 +70,13 @@ def _head(job: Job) -> tuple[str | None, list[str]]:
     """The task with the class names, if the output has that task's layout."""
     card, (shape, *others) = card_of(job.model), job.output_shapes
     if card.task == "detect" and not others and len(shape) == 3:
-        count = shape[0] - BOX_CHANNELS
+        classes = shape[0] - BOX_CHANNELS
     elif card.task == "classify" and not others and len(shape) <= 1:
-        count = max([2, *shape])  # one logit tells two classes apart
+        classes = max([2, *shape])  # one logit tells two classes apart
     else:
         return None, list(card.class_names or ())
     names = list(card.class_names or (class_names(job.model) if card.source and card.preprocess else ()))
-    return card.task, names if len(names) == count else list(map(str, range(count)))
+    return card.task, names if len(names) == classes else list(map(str, range(classes)))
 
 
 def require_preprocessing(model: object) -> None:
@@ -95,3 +98,18 @@ def describe(job: Job) -> dict[str, Any]:
         "steps": card.preprocess and steps(card.preprocess),
         "outputs": dict(zip(outputs.names(job.outputs), job.output_shapes, strict=True)),
     }
+
+
+def record(job: Job) -> dict[str, Any]:
+    """What an export says of itself: its description, and what `eval` and `bench` cannot find out from it."""
+    card = card_of(job.model)
+    return (
+        describe(job)
+        | {
+            "named": bool(card.class_names),  # or else the class names are stand-ins
+            "trained": card.trained,
+            "batch": len(job.example),
+            "threads": job.threads,
+            "counts": asdict(count(job.model, job.example[:1])),
+        }
+    )

@@ -9,112 +9,53 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from compress import runtimes
-from compress.card import card_of, example_for
+from compress.card import example_for
 from compress.console import say
+from compress.deploy import graph_files
 from compress.deploy.description import require_preprocessing
+from compress.deploy.graph_decoding import decoder_job
+from compress.deploy.opening import remember_as_own
 from compress.errors import UserError, check_choice
-from compress.files import check_free, staged, write_bytes
+from compress.files import check_free, staged
 from compress.methods import stack_batches
-from compress.models.onnx_metadata import CARD_FIELDS
 from compress.runtimes.artefact import Agreement, Artefact
-from compress.runtimes.base import Job, Unsupported
-from compress.runtimes.building import failures_refused
-from compress.runtimes.onnx_source import write_onnx
-
-
-class Request(NamedTuple):
-    out: Path
-    precision: str
-    targets: Sequence[str]
-    name: str
-
-
-def _for_any_batch(job: Job) -> Path | None:
-    """An ONNX file with an open batch size, if it matches PyTorch at another size than it was traced at."""
-    if not job.reference.larger_batch:
-        return None
-    try:
-        with failures_refused("onnxruntime"):
-            path = write_onnx(job, any_batch=True)
-            run = runtimes.build(job, "onnxruntime", "fp32")._replace(path=str(path)).load().run
-            job.reference.check(run, "onnxruntime")
-            return None if job.reference.difference(run, *job.reference.larger_batch) else path
-    except Unsupported:
-        return None
-
-
-def _onnx(job: Job, artefact: Artefact, request: Request) -> None:
-    path = None if artefact.agreement else _for_any_batch(job)
-    if not path:
-        say(f"This file takes batches of exactly {len(job.example)}.")
-    with staged(request.out) as scratch:
-        shutil.copyfile(path or artefact.path, scratch)
-
-
-def _openvino(job: Job, artefact: Artefact, request: Request) -> None:
-    """NAME.xml with NAME.bin beside it, or else a folder that holds model.xml and model.bin."""
-    out, (graph, weights) = request.out, runtimes.files_of(artefact)
-    if out.suffix.lower() == ".xml":
-        check_free(out.with_suffix(".bin"))
-        with staged(out) as first, staged(out.with_suffix(".bin")) as second:
-            shutil.copyfile(graph, first)
-            shutil.copyfile(weights, second)
-        return
-    with staged(out) as scratch:
-        scratch.mkdir()
-        for file in (graph, weights):
-            shutil.copyfile(file, scratch / f"model{file.suffix}")
-        (scratch / "model.json").write_text(card_of(job.model).model_dump_json(include=CARD_FIELDS), encoding="utf-8")
-
-
-def _litert(job: Job, artefact: Artefact, request: Request) -> None:
-    from compress.runtimes.tflite_source import described
-
-    write_bytes(request.out, described(job, artefact))
-    say(f"This file takes batches of exactly {len(job.example)}, channels-last.")
-
-
-def _c(job: Job, artefact: Artefact, request: Request) -> None:
-    from compress.deploy import c_library
-    from compress.runtimes.native.build import program_of
-
-    program = program_of(job, artefact)
-    with staged(request.out) as scratch:
-        scratch.mkdir()
-        c_library.write_sources(job, program, scratch, request.name)
-        c_library.write_static(job, program, scratch, request.name)
-        if shutil.which(compiler := c_library.compiler_for(program.target)[0]):
-            c_library.write_shared(program.target, scratch, request.name)
-        else:
-            say(f"There is only the static library, since a shared one is linked with `{compiler}`.")
-
-
-def _python(job: Job, artefact: Artefact, request: Request) -> None:
-    from compress.deploy.python_package import write_package
-    from compress.runtimes.native.build import program_of
-
-    programs = {
-        target: program_of(job, runtimes.build(job.changed(target=target), "native", request.precision))
-        for target in request.targets
-    }
-    with staged(request.out) as scratch:
-        scratch.mkdir()
-        write_package(job, programs, scratch)
+from compress.runtimes.base import Job
 
 
 class Format(NamedTuple):
     runtime: str  # builds it, and runs it for the comparison with PyTorch
-    write: Callable[[Job, Artefact, Request], None]
     suffix: str = ""  # if it is one file
+    write_graph: Callable[[Job, Artefact, Job | None, Path], None] | None = None  # None for native code
 
 
 FORMATS = {
-    "onnx": Format("onnxruntime", _onnx, ".onnx"),
-    "openvino": Format("openvino", _openvino),
-    "litert": Format("litert", _litert, ".tflite"),
-    "c": Format("native", _c),
-    "python": Format("native", _python),
+    "onnx": Format("onnxruntime", ".onnx", graph_files.write_onnx_file),
+    "openvino": Format("openvino", "", graph_files.write_openvino),
+    "litert": Format("litert", ".tflite", graph_files.write_litert),
+    "c": Format("native"),
+    "python": Format("native"),
 }
+
+
+def _write_native(job: Job, artefacts: Sequence[Artefact], format: str, name: str, out: Path) -> None:
+    from compress.deploy import c_library, python_package
+    from compress.runtimes.native.build import program_of
+
+    programs = [program_of(job, artefact) for artefact in artefacts]
+    with staged(out) as scratch:
+        scratch.mkdir()
+        if format == "python":
+            python_package.write_package(job, programs, scratch)
+        else:
+            (program,) = programs
+            c_library.write_sources(job, program, scratch, name)
+            c_library.write_static(job, program, scratch, name)
+            c_library.write_facts(job, {f"lib{name}.so": program}, scratch, name)
+            if shutil.which(compiler := c_library.compiler_for(program.target)[0]):
+                c_library.write_shared(program.target, scratch, name)
+            else:
+                say(f"There is only the static library, since a shared one is linked with `{compiler}`.")
+        remember_as_own(scratch)
 
 
 def _native_targets(format: str, chosen: Sequence[str], precision: str, name: str) -> Sequence[str]:
@@ -144,13 +85,15 @@ def export(
     target: str | Sequence[str] = (),
     threads: int = 1,
     name: str = "model",
+    decode: bool = False,
 ) -> Agreement | None:
     """Write `model` to `out`, once what is written has matched PyTorch. For int8, return how well it agrees with fp32.
 
     `example` is a batch of inputs, by default one of the size on the model's record. int8 needs `calibration`: batches
     of preprocessed training images. `target` and `threads` are for the formats "c" and "python", and `name` for "c".
+    `decode` gives a detector's graph its boxes as a second output.
     """
-    runtime, write, _ = FORMATS[check_choice("format", format, FORMATS)]
+    runtime, _, write_graph = FORMATS[check_choice("format", format, FORMATS)]
     runtimes.check_settings([], [precision], calibration is not None)
     runtimes.require(runtime)
     targets = [target] if isinstance(target, str) else target
@@ -162,12 +105,15 @@ def export(
     example = example_for(model) if example is None else example
     if runtime == "native":
         targets, example = _native_targets(format, targets, precision, name), example[:1]  # one image at a time
-    request = Request(Path(out), precision, targets or ["host"], name)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         images = stack_batches(calibration, example) if precision == "int8" else None
-        job = Job(model, example, Path(folder), threads, images, request.targets[0], portable=True)
+        job = Job(model, example, Path(folder), threads, images, portable=True)
         if format == "python":
             require_preprocessing(job.model)
-        artefact = runtimes.build(job, runtime, precision)
-        write(job, artefact, request)
-    return artefact.agreement
+        decoder = decoder_job(job) if decode else None
+        artefacts = [runtimes.build(job.changed(target=each), runtime, precision) for each in targets or ["host"]]
+        if write_graph:
+            write_graph(job, artefacts[0], decoder, Path(out))
+        else:
+            _write_native(job, artefacts, format, name, Path(out))
+    return artefacts[0].agreement

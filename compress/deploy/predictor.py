@@ -12,6 +12,7 @@ from PIL import Image
 from ..data import decoding, resizing
 from ..errors import UserError
 from ..tasks import answers
+from .shared_library import Library
 
 Frame = str | os.PathLike[str] | Image.Image | np.ndarray
 Network = Callable[[np.ndarray], list[np.ndarray]]  # to each output for one image, without a batch axis
@@ -75,3 +76,16 @@ class Predictor:
     def _outputs(self, samples: np.ndarray) -> list[np.ndarray]:
         pixels = decoding.decode(samples, self.preprocess.stretch, self.channels)
         return self.network(resizing.to_input(pixels, self.preprocess))
+
+
+class NativePredictor(Predictor):
+    """Its library stretches and resizes too, to the same bytes as Pillow. `target` names the build in use."""
+
+    def __init__(self, library: Library, threshold: float = answers.THRESHOLD) -> None:
+        super().__init__(library.facts, library.run, threshold)
+        self.library, self.target = library, library.target
+
+    def _outputs(self, samples: np.ndarray) -> list[np.ndarray]:
+        if samples.dtype not in (np.uint8, np.uint16):  # signed, or in the other byte order
+            samples = decoding.decode(samples, self.preprocess.stretch, self.channels)
+        return self.library.infer(samples)

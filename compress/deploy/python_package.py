@@ -1,19 +1,16 @@
 """An importable package: the C library for each target, with this package's own predictor beside it."""
 
-import json
 import platform
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from compress.deploy import c_library
-from compress.deploy.description import describe
-from compress.deploy.shared_library import FACTS
 from compress.errors import UserError
 from compress.runtimes.base import Job
 from compress.runtimes.native.program import Program
-from compress.runtimes.native.targets import INTEGER_ONLY, NEEDS, TARGETS, resolve
+from compress.runtimes.native.targets import INTEGER_ONLY, NEEDS, resolve
 
 CARRIED = (  # they import only NumPy, Pillow and each other
     "errors.py",
@@ -35,20 +32,17 @@ def targets_for(chosen: Sequence[str], precision: str) -> list[str]:
             raise UserError(f"A Python package is for Linux. For {name}, use --format c.")
         if not shutil.which(compiler := c_library.compiler_for(target)[0]):
             raise UserError(f"A package for {name} is linked with `{compiler}`, which is not installed. Install it.")
-    return [name for name in dict.fromkeys(["host", *NEEDS, *TARGETS]) if name in (chosen or ["host"])]
+    return [name for name in ("host", *NEEDS) if name in (chosen or ["host"])]
 
 
-def write_package(job: Job, programs: Mapping[str, Program], folder: Path) -> None:
-    source, builds = Path(__file__).parents[1], {}
-    for name, program in programs.items():
-        target, scratch = program.target, job.new_path("").parent
+def write_package(job: Job, programs: Sequence[Program], folder: Path) -> None:
+    source, by_file = Path(__file__).parents[1], {f"{program.target.name}.so": program for program in programs}
+    for file, program in by_file.items():
+        scratch = job.new_path("").parent
         c_library.write_sources(job, program, scratch, c_library.NAME)
         c_library.write_static(job, program, scratch, c_library.NAME)
-        shutil.move(c_library.write_shared(target, scratch, c_library.NAME), folder / f"{name}.so")
-        runs_on = [sys.platform, platform.machine()] if name == "host" else [target.system, target.machine]
-        builds[name] = {"file": f"{name}.so", "platform": runs_on, "precision": program.precision}
-    facts = describe(job) | {"name": c_library.NAME, "builds": builds}
-    (folder / FACTS).write_text(json.dumps(facts, indent=1), encoding="utf-8")
+        shutil.move(c_library.write_shared(program.target, scratch, c_library.NAME), folder / file)
+    c_library.write_facts(job, by_file, folder, c_library.NAME)
     shutil.copyfile(source / "deploy/templates/package.py.jinja", folder / "__init__.py")
     for file in CARRIED:
         copy = folder / "_runtime" / file

@@ -12,10 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data import decoding
 from ..errors import UserError, check_choice
-from ..tasks.answers import THRESHOLD
-from .predictor import Predictor
 
 FACTS = "model.json"
 _LONGEST_STRIDE = 1 << 24
@@ -36,85 +33,77 @@ class _Context(ctypes.Structure):
     _fields_ = (("input", ctypes.c_void_p), ("output", ctypes.c_void_p), ("arena", ctypes.c_void_p))
 
 
-def _floats(address: int, shape: list[int]) -> np.ndarray:
-    return np.ctypeslib.as_array((ctypes.c_float * math.prod(shape)).from_address(address)).reshape(shape)
-
-
-class Library:
-    def __init__(self, path: Path, name: str) -> None:
-        code = ctypes.CDLL(str(path.resolve()))
-        self.is_supported = bool(code[f"{name}_cpu_supported"]())
-        self.open, self.close, self.infer, self.run, self.error_text = (
-            code[f"{name}_{function}"] for function in ("open", "close", "infer", "run", "error_text")
-        )
-        self.run.argtypes, self.error_text.restype = [ctypes.c_void_p] * 3, ctypes.c_char_p
-
-    def check(self, status: int) -> None:
-        if status < 0:
-            raise UserError(self.error_text(status).decode())
-
-
 class _Memory:
     """One thread's context, with arrays that lie over its outputs."""
 
-    def __init__(self, library: Library, shapes: list[list[int]]) -> None:
+    def __init__(self, library: "Library") -> None:
         self.context = ctypes.POINTER(_Context)()
-        library.check(library.open(ctypes.byref(self.context)))
-        weakref.finalize(self, library.close, self.context).atexit = False  # a daemon thread may still be using it
+        library.check(library.function("open")(ctypes.byref(self.context)))
+        weakref.finalize(self, library.function("close"), self.context).atexit = False  # a thread may outlive main
         address, self.outputs = self.context.contents.output, []
-        for shape in shapes:
-            self.outputs.append(_floats(address, shape))
-            address += self.outputs[-1].nbytes
+        for shape in library.facts["outputs"].values():
+            floats = (ctypes.c_float * math.prod(shape)).from_address(address)
+            self.outputs.append(np.ctypeslib.as_array(floats).reshape(shape))
+            address += ctypes.sizeof(floats)
 
 
-class NativePredictor(Predictor):
-    """The library stretches and resizes as well, to the same bytes as Pillow. `target` names the build in use."""
+class Library:
+    """The build for one target in an export's folder."""
 
-    def __init__(self, facts: dict[str, Any], library: Library, target: str, threshold: float) -> None:
-        super().__init__(facts, self._run, threshold)
-        self.library, self.target, self._local = library, target, threading.local()
+    def __init__(self, folder: Path, facts: dict[str, Any], target: str) -> None:
+        self.facts, self.target, self.file = facts, target, folder.resolve() / facts["builds"][target]["file"]
+        self._code, self._local = ctypes.CDLL(str(self.file)), threading.local()
+        self._infer, self._run = self.function("infer"), self.function("run")
+        self._run.argtypes = [ctypes.c_void_p] * 3
+        self._input_shape = 1, len(facts["preprocess"]["mean"]), *facts["preprocess"]["size"]
+
+    def function(self, name: str) -> Any:
+        return self._code[f"{self.facts['name']}_{name}"]
+
+    def check(self, status: int) -> None:
+        if status < 0:
+            error_text = self.function("error_text")
+            error_text.restype = ctypes.c_char_p
+            raise UserError(error_text(status).decode())
 
     def _memory(self) -> _Memory:
         if not hasattr(self._local, "memory"):
-            self._local.memory = _Memory(self.library, list(self.facts["outputs"].values()))
+            self._local.memory = _Memory(self)
         return self._local.memory
 
-    def _run(self, inputs: np.ndarray) -> list[np.ndarray]:
-        shape, memory = (1, self.channels, *self.preprocess.size), self._memory()
-        if inputs.shape != shape or inputs.dtype != np.float32 or not inputs.flags.c_contiguous:
-            raise UserError(f"The network takes contiguous float32 of shape {shape}.")
-        self.library.run(inputs.ctypes.data, memory.context.contents.output, memory.context.contents.arena)
+    def run(self, inputs: np.ndarray) -> list[np.ndarray]:
+        """The network alone, for one image."""
+        if inputs.shape != self._input_shape or inputs.dtype != np.float32 or not inputs.flags.c_contiguous:
+            raise UserError(f"The network takes contiguous float32 of shape {self._input_shape}.")
+        memory = self._memory()
+        context = memory.context.contents
+        self._run(inputs.ctypes.data, context.output, context.arena)
         return [output.copy() for output in memory.outputs]
 
-    def _outputs(self, samples: np.ndarray) -> list[np.ndarray]:
-        if samples.dtype not in (np.uint8, np.uint16):  # signed, or in the other byte order
-            samples = decoding.decode(samples, self.preprocess.stretch, self.channels)
+    def infer(self, samples: np.ndarray) -> list[np.ndarray]:
+        """From H × W × C of uint8 or uint16. This thread's next call overwrites the outputs."""
         (height, width, channels), size = samples.shape, samples.itemsize
         bgr = channels == 3 and samples.strides[2] < 0  # as frame[..., ::-1] gives it, which need not be copied
         samples = samples[..., ::-1] if bgr else samples
-        has_rows = (
-            samples[0].flags.c_contiguous and width * channels * size <= abs(samples.strides[0]) <= _LONGEST_STRIDE
-        )
-        if not (has_rows and samples.flags.aligned):
+        has_rows = width * channels * size <= abs(samples.strides[0]) <= _LONGEST_STRIDE
+        if not (has_rows and samples[0].flags.c_contiguous and samples.flags.aligned):
             samples = samples.copy()
-        frame, memory = (
-            _Frame(samples.ctypes.data, width, height, channels, 8 * size, samples.strides[0], bgr),
-            self._memory(),
-        )
-        self.library.check(self.library.infer(memory.context, ctypes.byref(frame)))
+        frame = _Frame(samples.ctypes.data, width, height, channels, 8 * size, samples.strides[0], bgr)
+        memory = self._memory()
+        self.check(self._infer(memory.context, ctypes.byref(frame)))
         return memory.outputs
 
 
-def load(folder: Path, threshold: float = THRESHOLD, target: str | None = None) -> NativePredictor:
-    """On the first of the folder's builds that this machine runs, which is the best, or else on `target`."""
+def best_build(folder: Path, target: str | None = None) -> Library:
+    """The first of the folder's builds that this machine runs, which is the best, or else that for `target`."""
     facts = json.loads((folder / FACTS).read_text(encoding="utf-8"))
     builds = facts["builds"]
     wanted = [check_choice("target", target, builds)] if target else list(builds)
     for name in wanted:
         if builds[name]["platform"] == [sys.platform, platform.machine()]:
-            library = Library(folder / builds[name]["file"], facts["name"])
-            if library.is_supported:
-                return NativePredictor(facts, library, name, threshold)
+            library = Library(folder, facts, name)
+            if library.function("cpu_supported")():
+                return library
     raise UserError(
         f"This CPU ({platform.machine()}, {sys.platform}) runs none of the code in {folder}, which is for "
         f"{', '.join(wanted)}. Export the model again with another --target, or as ONNX."

@@ -6,17 +6,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from compress.card import card_of, example_for, preprocess_of
+from compress.card import card_of, preprocess_of
 from compress.console import say
-from compress.graph.counts import count
 from compress.measure.corpus import Corpus
+from compress.runtimes.exported import counts_of
 from compress.store.folder import fingerprint
 from compress.store.results import Entry, Protocol, Run, Score
 from compress.tasks.base import Forward, Task
 
 
 def entry_for(name: str, model: nn.Module, **known: Any) -> Entry:
-    card, counts = card_of(model), count(model, example_for(model))
+    card, counts = card_of(model), counts_of(model)
     if counts.uncounted:
         say(f"The MACs of {name} leave out operators that the counter has no rule for: {', '.join(counts.uncounted)}.")
     return Entry(

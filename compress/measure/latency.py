@@ -24,6 +24,7 @@ from compress.measure.timing import session
 from compress.measure.timing.loop import interleave
 from compress.runtimes.artefact import Artefact
 from compress.runtimes.base import Job, Unsupported
+from compress.runtimes.exported import ExportedModel
 from compress.store.results import Entry, Machine, Protocol, Result, Timing
 from compress.tasks import task_of
 
@@ -117,6 +118,19 @@ def _examine(
     return facts
 
 
+def _slot_of_export(name: str, model: ExportedModel, config: TimingConfig, corpus: Corpus | None) -> dict[str, Any]:
+    """It is timed as it is, on its own runtime and at its own precision."""
+    artefact = model.artefact
+    threads = artefact.threads if model.runtime == "native" else config.threads  # only native's are compiled in
+    if config.avx2 or (config.batch, config.threads) != (artefact.shape[0], threads):
+        raise UserError(f"{name} is timed only with --batch {artefact.shape[0]} --threads {threads}, and no --avx2.")
+    slot = config.slot(name, model.runtime, model.precision) | {"file_bytes": file_bytes(artefact)}
+    if corpus and corpus.can_score(model):
+        held_out = score_of(model, corpus.task(model))
+        slot |= {"score": held_out.value, "jackknife": held_out.jackknife}
+    return slot
+
+
 def _why_skipped(runtime: str, error: Exception) -> str:
     if ran_out_of_memory(error):
         return f"{runtime} ran out of memory. Use a smaller --size."
@@ -140,6 +154,10 @@ def time_models(
     slots, built = [], []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         for number, (name, model) in enumerate(models.items()):
+            if isinstance(model, ExportedModel):
+                slots.append(slot := _slot_of_export(name, model, config, corpus))
+                built.append((slot, model.artefact._replace(threads=config.threads)))
+                continue
             if not brief:
                 say(f"Compiling {name}")
             job = config.job(model, Path(folder, str(number)), corpus, calibration)

@@ -8,10 +8,29 @@ from compress import runtimes
 from compress.card import card_of, example_for
 from compress.console import say
 from compress.measure.corpus import Corpus
-from compress.runtimes.base import Unsupported
+from compress.runtimes.base import Compiled, Unsupported
+from compress.runtimes.exported import ExportedModel
 from compress.tasks.base import Scores
 from compress.workflows.network import name_classes
 from compress.workflows.survey import totals
+
+
+def _compiled(
+    model: nn.Module, corpus: Corpus, runtime: str | None, precision: str, calibration: Tensor | None
+) -> Compiled | ExportedModel:
+    if isinstance(model, ExportedModel):
+        model.check(runtime, precision)
+        return model
+    images = None
+    if precision == "int8":
+        images = [corpus.quantisation_images(model) if calibration is None else calibration]
+    try:
+        return runtimes.compile(model, example_for(model), runtime, precision, calibration=images)
+    except Unsupported as error:
+        if runtime:
+            raise
+        say(f"{str(error).partition('. ')[0]}, so it is scored on onnxruntime.")
+        return runtimes.compile(model, example_for(model), "onnxruntime", precision, calibration=images)
 
 
 def evaluate(
@@ -37,16 +56,7 @@ def evaluate(
     else:
         say("No labels can score this model, so it is compared with itself in PyTorch. --original names another.")
     split = split or corpus.dataset.held_out
-    task, images = corpus.task(model, split), None
-    if precision == "int8":
-        images = [corpus.quantisation_images(model) if calibration is None else calibration]
-    try:
-        compiled = runtimes.compile(model, example_for(model), runtime, precision, calibration=images)
-    except Unsupported as error:
-        if runtime:
-            raise
-        say(f"{str(error).partition('. ')[0]}, so it is scored on onnxruntime.")
-        compiled = runtimes.compile(model, example_for(model), "onnxruntime", precision, calibration=images)
+    task, compiled = corpus.task(model, split), _compiled(model, corpus, runtime, precision, calibration)
     conditions = {
         "data": corpus.dataset.name,
         "split": split,

@@ -11,6 +11,7 @@ from compress.card import IMITATE, Card, Record, Size, card_of, example_for, par
 from compress.console import say
 from compress.data.dataset import Dataset
 from compress.data.names import tidy
+from compress.deploy.opening import is_export, open_export
 from compress.errors import UserError
 from compress.measure.corpus import Corpus
 from compress.methods import narrow
@@ -29,7 +30,7 @@ def is_folder(name: str) -> bool:
 
 def _is_users(name: str) -> bool:
     """Whether only the model itself can say what its task is."""
-    return runs_user_code(name) or is_onnx(name) or is_folder(name)
+    return runs_user_code(name) or is_onnx(name) or is_folder(name) or is_export(Path(name))
 
 
 class Network(Record):
@@ -74,9 +75,20 @@ class Network(Record):
             )
         return narrow(model, example_for(model), width)
 
-    def open(self, dataset: Dataset | None = None, *, seed: int = 0, trust_code: bool = False) -> nn.Module:
-        """`dataset` supplies the classes and the size that were not given. `seed` decides any new weights."""
+    def open(
+        self, dataset: Dataset | None = None, *, seed: int = 0, trust_code: bool = False, exports: bool = False
+    ) -> nn.Module:
+        """`dataset` supplies the classes and the size that were not given. `seed` decides any new weights.
+
+        `exports` is for work that only runs the model, and so can take an export.
+        """
         name = self.model or TASKS[dataset.task if dataset else "classify"].default_model
+        if name not in MODELS and is_export(Path(name)):
+            if not exports:
+                raise UserError(f"{name} is an export, which only eval, bench and predict take. Give the model itself.")
+            if given := self.model_dump(exclude={"model"}, exclude_defaults=True):
+                raise UserError(f"{name} is an export, which cannot be changed. Drop --{min(given)}.")
+            return open_export(Path(name), trust_code)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             model = self._folder(Path(name), trust_code) if is_folder(name) else self._create(name, dataset)
@@ -87,7 +99,11 @@ class Network(Record):
         try:
             return Corpus(data)
         except UserError:
-            if self.model and _is_users(self.model) and card_of(self.open(trust_code=trust_code)).task == IMITATE:
+            if (
+                self.model
+                and _is_users(self.model)
+                and card_of(self.open(trust_code=trust_code, exports=True)).task == IMITATE
+            ):
                 return Corpus(data, use_labels=False)
             raise
 

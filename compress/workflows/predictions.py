@@ -20,8 +20,10 @@ from compress.deploy.predictor import Predictor, check_threshold
 from compress.errors import UserError
 from compress.files import unused
 from compress.methods import stack_batches
+from compress.runtimes.artefact import Engine
 from compress.runtimes.base import Job, Unsupported
 from compress.runtimes.eager import engine as eager_engine
+from compress.runtimes.exported import ExportedModel
 from compress.store.folder import calibration_of
 from compress.tasks.answers import THRESHOLD
 from compress.workflows.network import Network, is_folder
@@ -41,7 +43,7 @@ def remembered(
     return precision, calibration
 
 
-def _engine(job: Job, runtime: str | None, precision: str) -> Any:
+def _engine(job: Job, runtime: str | None, precision: str) -> Engine:
     if runtime == "torch":  # it is the reference, and needs no file
         runtimes.require(runtime, precision)
         return eager_engine(job.model, tuple(job.example.shape), job.threads)
@@ -71,9 +73,12 @@ def predictor(
     """
     check_threshold(threshold)
     source = None if isinstance(model, nn.Module) else str(model)
-    opened = model if isinstance(model, nn.Module) else Network(model=source).open(trust_code=trust_code)
+    opened = model if isinstance(model, nn.Module) else Network(model=source).open(trust_code=trust_code, exports=True)
     runtime = runtime or (card_of(opened).runtime if precision in (None, card_of(opened).precision) else None)
     precision, calibration = remembered(opened, source, precision, calibration)
+    if isinstance(opened, ExportedModel):
+        opened.check(runtime, precision)
+        runtime, precision = "torch", "fp32"  # as a module, it calls its own
     runtimes.check_settings([runtime] if runtime else [], [precision], calibration is not None)
     require_preprocessing(opened)
     if card_of(opened).trained != "all":
@@ -106,6 +111,11 @@ def find_inputs(paths: Sequence[Path]) -> list[tuple[Path, bool]]:
     if not files:
         raise UserError(f"There are no images or videos in {', '.join(map(str, paths))}. Check the path.")
     return [(file, streams.is_stream(file)) for file in progress(files, "Finding images")]
+
+
+def is_quickest_in_torch(model: nn.Module, inputs: Sequence[tuple[Path, bool]]) -> bool:
+    runs_in_torch = not (isinstance(model, ExportedModel) or getattr(model, "unsupported", None))
+    return runs_in_torch and len(inputs) <= FEW_IMAGES and not any(is_stream for _, is_stream in inputs)
 
 
 def _stream(see: Predictor, path: Path, drawings: Path | None, stops: list[Entry]) -> Iterator[Entry]:

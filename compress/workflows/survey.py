@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from compress import runtimes
 from compress.card import card_of, example_for, preprocess_of
-from compress.graph.counts import count, fvcore_macs, thop_macs, without_activations
+from compress.graph.counts import fvcore_macs, thop_macs, without_activations
 from compress.graph.ops import Op
 from compress.graph.trace import trace
 from compress.graph.units import find_units
 from compress.measure.corpus import Corpus
 from compress.measure.latency import TimingConfig
 from compress.methods.edits import Replace
+from compress.runtimes.exported import counts_of
 from compress.store.results import Layer
 
 LARGE_INPUT = 1 << 22  # values. Smaller ones are traced for real, which also sees weights that share memory
@@ -24,7 +25,7 @@ LARGE_INPUT = 1 << 22  # values. Smaller ones are traced for real, which also se
 def totals(model: nn.Module) -> dict[str, Any]:
     card = card_of(model)
     names = {"model": card.title, "form": card.source and card.source.form, "size": preprocess_of(model).size}
-    return names | asdict(count(model, example_for(model)))
+    return names | asdict(counts_of(model))
 
 
 def survey(model: nn.Module) -> dict[str, Any]:
