@@ -129,18 +129,14 @@ def elimination_errors(graph: Graph, coupling: Coupling, moments: dict[str, Mome
     return errors
 
 
-def stand_in(layer: Any, norm: nn.Module | None, moments: Moments, kept: tuple[int, ...]) -> None:
-    """Before `layer` loses its other inputs, let the `kept` ones and its bias do their work as far as they can."""
+def stand_in(layer: Any, moments: Moments, kept: tuple[int, ...]) -> Tensor:
+    """Before `layer` loses the rest, let the `kept` ones do their work. Returns what the outputs' means lack."""
     weight, stays = _by_input(layer), list(kept)
     gone = sorted(set(range(len(weight))) - set(kept))
     covariance, lost = moments.covariance[stays], weight[gone].double().cpu().reshape(len(gone), -1)
     regression = torch.linalg.solve(covariance[:, stays], covariance[:, gone])
     weight[stays] += (regression @ lost).to(weight).view(len(stays), *weight.shape[1:])
     if isinstance(layer, nn.ConvTranspose2d):  # its outputs do not each see all taps, so no one bias makes up for them
-        return
+        return weight.new_zeros(weight.shape[1])
     unexplained = moments.mean[gone] - moments.mean[stays] @ regression
-    intercept = (unexplained @ lost).view(weight.shape[1], -1).sum(dim=1).to(weight)
-    if layer.bias is not None:
-        layer.bias.add_(intercept)
-    elif norm is not None:
-        norm.get_buffer("running_mean").sub_(intercept)
+    return (unexplained @ lost).view(weight.shape[1], -1).sum(dim=1).to(weight)

@@ -16,6 +16,7 @@ from compress.methods.elimination import Moments, elimination_errors, input_mome
 from compress.methods.l1 import NARROW, L1Options, by_l1_norm
 from compress.methods.method import Method, Settings
 from compress.methods.pruning import edits_for, edits_within
+from compress.methods.refit import add_intercept
 
 
 @dataclass(frozen=True)
@@ -59,9 +60,11 @@ def _apply(editor: Editor, evidence: Evidence, edits: list[Edit]) -> None:
     layers = {op.layer: op for op in editor.coupling.layers}
     for edit in edits:  # before any layer has lost outputs, whose number the intercepts must have
         if isinstance(edit, Select) and edit.inputs and edit.layer in evidence.moments:
-            norm = editor.graph.follower(layers[edit.layer], "norm")
-            module = norm.module if norm and editor.graph.editable(norm) else None
-            stand_in(layers[edit.layer].module, module, evidence.moments[edit.layer], edit.inputs)
+            op = layers[edit.layer]
+            intercept = stand_in(op.module, evidence.moments[edit.layer], edit.inputs)
+            if editor.images is None:  # otherwise a refit follows, which adds an intercept of its own
+                norm = editor.graph.follower(op, "norm")
+                add_intercept(op.module, norm if norm and editor.graph.editable(norm) else None, intercept)
     editor.apply(*edits)
 
 

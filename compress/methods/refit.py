@@ -53,6 +53,13 @@ def _ridge(x: Tensor, error: Tensor) -> Tensor:
     return torch.linalg.solve(gram, (x.mT @ error).double()).to(x)
 
 
+def add_intercept(layer: Any, norm: Op | None, intercept: Tensor) -> None:
+    if layer.bias is not None:
+        layer.bias.add_(intercept)
+    elif norm and norm.module:
+        norm.module.get_buffer("running_mean").sub_(intercept)
+
+
 def _fit(op: Op, norm: Op | None, target: Tensor, layer: Any, inputs: Tensor) -> Tensor:
     """Returns what is still missing of `target`, which is without the original's bias. The intercept goes to this
     layer's bias, or to its BatchNorm's mean."""
@@ -66,10 +73,7 @@ def _fit(op: Op, norm: Op | None, target: Tensor, layer: Any, inputs: Tensor) ->
     change = _ridge(x, error)
     set_filters(op, filters + change.mT)
     intercept = (error.mean(dim=1, keepdim=True) - mean @ change).flatten()
-    if layer.bias is not None:
-        layer.bias.add_(intercept)
-    elif norm and norm.module:
-        norm.module.get_buffer("running_mean").sub_(intercept)
+    add_intercept(layer, norm, intercept)
     left = error - error.mean(dim=1, keepdim=True) * has_intercept - x @ change
     return left.transpose(0, 1).flatten(1)
 

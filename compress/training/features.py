@@ -80,15 +80,14 @@ class Features:
         units = [unit for unit in find_units(graph) if unit.role == "expand" and not unit.obstacle]
         widths = {unit.name: unit.widths[0] for unit in units} or _dense_convolutions(student, parent, graph)
         self.channels_last = {unit.name for unit in units if unit.conv.kind == "linear"}
-        self.pooled = None
-        if any(isinstance(edit, Resize) for edit in later) and (last := _output_layer(graph)):
-            self.pooled, widths[last.layer] = last.layer, last.inputs[0].channels
         removed = [edit.layer for edit in later if isinstance(edit, Remove)]
-        self.channels = {
-            name: torch.arange(width)
-            for name, width in widths.items()
-            if not any(is_within(name, block) for block in removed)
-        }
+        widths = {name: widths[name] for name in widths if not any(is_within(name, block) for block in removed)}
+        self.pooled = None
+        if any(isinstance(edit, Resize) for edit in later):
+            widths = dict([*widths.items()][-1:])  # the earlier maps hold details that a smaller input lacks
+            if last := _output_layer(graph):
+                self.pooled, widths[last.layer] = last.layer, last.inputs[0].channels
+        self.channels = {name: torch.arange(width) for name, width in widths.items()}
         self.moved: set[str] = set()
         units_of = {name + suffix: name for name in self.channels for suffix in FIRST_LAYERS}
         for edit in later:

@@ -88,6 +88,15 @@ def test_prune_keeps_one_of_each_twin_where_l1_keeps_the_larger_filters():
     assert sorted(channel % 8 for channel in card_of(by_norm).edits[0].outputs) == [0, 0, 1, 1, 2, 2, 3, 3]
 
 
+@pytest.mark.parametrize("refitted", [False, True])
+def test_a_constant_channel_is_made_up_for_once(refitted):
+    model = classifier(ConvUnit(3, 16, 3), ConvUnit(16, 4), width=4)
+    model[0].norm.weight.data[8:], model[0].norm.bias.data[8:] = 0, 3
+    plan = Plan(steps=[Step(layer="0.conv", method="prune", keep=0.5)])
+    pruned = apply_plan(model, plan, X[:1], X if refitted else None, Evidence.gather(Editor(model, X[:1], images=X)))
+    assert pruned[0].conv.out_channels == 8 and error(pruned[:2](X), model[:2](X)) < 1e-3
+
+
 def test_prune_reaches_beyond_the_backbone():
     model = compress.create("tcpd", 2, 64)
     x = example_for(model, 4)

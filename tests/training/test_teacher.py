@@ -20,9 +20,10 @@ def parent_and_images():
 def test_features_are_matched_across_sizes_and_past_removed_blocks():
     parent, images = parent_and_images()
     student = compress.swap(parent, "drop", images, calibration=[images], layers="1")
+    assert Features(student, parent).layers == ["0", "2.expand.conv"]
     student = compress.swap(student, "resize", images, calibration=[images], scale=0.5)
     features = Features(student, parent)
-    assert features.layers == ["0", "2.expand.conv", "5"]
+    assert features.layers == ["2.expand.conv", "5"]
     _, wanted = Teacher(parent, CPU, features.layers, None)(images)
 
     def missed(inputs):
@@ -30,7 +31,7 @@ def test_features_are_matched_across_sizes_and_past_removed_blocks():
             student(inputs)
         return features.loss(wanted)
 
-    assert 0 < missed(images) < 0.5 * missed(images.roll(1, dims=0))
+    assert 0 < missed(images) < 0.75 * missed(images.roll(1, dims=0))
 
 
 @needs_native
