@@ -66,7 +66,7 @@ def main() -> None:
     parser.add_argument("--data", required=True, help="its labels are read only to score")
     parser.add_argument("--split", help="by default the held-out one")
     parser.add_argument("--macs", type=float, default=0.66)
-    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--epochs", type=int, default=1)
     arguments = parser.parse_args()
     corpus, original = Corpus(arguments.data), compress.load(arguments.model)
     split, example = arguments.split or corpus.dataset.held_out, example_for(original)
@@ -86,7 +86,7 @@ def main() -> None:
     ]
     before, after = (each["map50"] for each in scores.values())
     answer = (
-        f"Pruned by l1 to {arguments.macs} of its MACs and distilled for {arguments.epochs} epochs without labels, its "
+        f"Pruned by l1 to {arguments.macs} of its MACs and distilled without labels to epoch {arguments.epochs}, its "
         f"mAP50 changes by {after - before:+.1f} on the {len(corpus.dataset.split(split)):,} {split} images of "
         f"{corpus.dataset.name}. This is one run."
     )

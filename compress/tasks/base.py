@@ -23,7 +23,6 @@ Forward = Callable[[Tensor], Any]
 Scores = dict[str, Any]
 BLOCKS = 20
 SHIFT = 1 / 8  # of a side: the 4 px that CIFAR's random crop moves a 32 px image by
-THRESHOLD = 0.3  # the least score of a detection that is shown
 BATCH_PIXELS = 1 << 18  # per batch when scoring
 
 
@@ -40,7 +39,6 @@ class Task(ABC):
     recipes: ClassVar[Mapping[str, Recipe]]
     default_model: ClassVar[str] = "mobilenet-v2"
     extra_channels: ClassVar[int] = 0  # of the output layer, after those of the classes
-    constants: ClassVar[Mapping[str, float]] = {}  # what exported code needs in order to decode the outputs
     has_heatmaps: ClassVar[bool] = False
     decode: ClassVar[Callable[[Any], Any] | None] = None  # work after the network that is worth timing
 

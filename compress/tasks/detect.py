@@ -17,7 +17,7 @@ from compress.errors import UserError
 from compress.models.classes import BOX_CHANNELS
 from compress.tasks import answers, average_precision, centre_losses, centres
 from compress.tasks.augment import Views, jitter, uniform
-from compress.tasks.base import BLOCKS, THRESHOLD, Scores, Task, relative_error
+from compress.tasks.base import BLOCKS, Scores, Task, relative_error
 from compress.tasks.recipes import Recipe, Share
 
 ON_OBJECT = 0.85  # the share of windows that are placed over an object; the rest fall anywhere
@@ -43,7 +43,6 @@ class DetectRecipe(Recipe):
 class Detect(Task):
     name, noun, metric = "detect", "detection", "map50"
     default_model, extra_channels = "tcpd", BOX_CHANNELS["detect"]
-    constants: ClassVar = {"stride": centres.STRIDE, "threshold": THRESHOLD}
     has_heatmaps = True
     decode = staticmethod(centres.decode)
     recipes: ClassVar = {

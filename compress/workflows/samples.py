@@ -9,7 +9,7 @@ from compress.measure.corpus import Corpus
 from compress.report.boxes import Scene, beside_maps, draw
 from compress.report.style import Picture
 from compress.tasks import task_for, task_of
-from compress.tasks.base import THRESHOLD
+from compress.tasks.answers import THRESHOLD
 
 COUNT = 4
 
