@@ -203,6 +203,3 @@ def result_of(
         timings=timings,
         uncompressed=list(uncompressed),
     )
-
-
-Bench = TimingConfig

@@ -1,22 +1,44 @@
 """Imitation of another model, which needs no labels and no knowledge of what the outputs mean."""
 
-from collections.abc import Sequence
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
 from torch import Generator, Tensor, nn
 
-from compress.card import Preprocess, preprocess_of
+from compress.card import Preprocess, card_of, preprocess_of
+from compress.console import say
 from compress.data.dataset import Sample
 from compress.data.pixels import Pixels
 from compress.errors import UserError
-from compress.models.probe import run_once
+from compress.graph.copying import copy_model
+from compress.models.probe import like_weights, run_once
 from compress.tasks.agreement import Agreement, missed, points
 from compress.tasks.base import BLOCKS, Forward, Scores, Task
 from compress.tasks.recipes import Recipe
 
 SCALE_IMAGES = 16
 BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm
+LEAST_ON_BATCH_STATISTICS = 70  # the original's agreement with itself, below which BatchNorm is frozen
+
+
+def _set_modes(model: nn.Module, batch_statistics: bool) -> None:
+    """In training mode, many detectors and segmenters return other outputs than those that are to be imitated."""
+    for module in model.modules():
+        module.training = batch_statistics and isinstance(module, BATCH_NORMS)
+
+
+@contextlib.contextmanager
+def unless_worse(model: nn.Module, agreement: Callable[[nn.Module], float]) -> Iterator[None]:
+    """Undo the training in the block if it lowers agreement, as a few steps from an almost exact start can."""
+    weights, before = copy.deepcopy(model.state_dict()), agreement(model)
+    yield
+    if (after := agreement(model)) < before:
+        say(f"Training took the agreement from {before:.1f} to {after:.1f}, so the weights from before it are kept.")
+        model.load_state_dict(weights)
 
 
 class Imitate(Task):
@@ -46,7 +68,20 @@ class Imitate(Task):
         self.original, self.original_pixels = original, self.pixels
         if samples and preprocess_of(original) != preprocess:
             self.original_pixels = Pixels.decode([sample.image for sample in samples], preprocess_of(original))
-        self.agreement = Agreement(run_once(original, typical[:SCALE_IMAGES]))
+        self.typical = typical[:SCALE_IMAGES]
+        self.agreement = Agreement(run_once(original, self.typical))
+
+    @cached_property
+    @torch.no_grad()
+    def _on_batch_statistics(self) -> float:
+        """It is low if the original was trained on other kinds of images, whose statistics its weights rely on."""
+        twin = copy_model(self.original)
+        _set_modes(twin, len(self.typical) > 1)
+        return self.on_typical(twin(like_weights(twin, self.typical)))
+
+    def on_typical(self, outputs: Any) -> float:
+        """The agreement of a model's outputs for `typical`."""
+        return points(self.agreement.sums(outputs, run_once(self.original, self.typical)))
 
     @staticmethod
     def damage(outputs: Any, wanted: Any) -> float:
@@ -61,9 +96,8 @@ class Imitate(Task):
         return self.shifted(indices, recipe, generator, device), None
 
     def loss(self, model: nn.Module, inputs: Tensor, targets: None, recipe: Recipe, teacher: Any) -> Tensor:
-        # In training mode, many detectors and segmenters return other outputs than those that are to be imitated.
-        for module in model.modules():
-            module.training = isinstance(module, BATCH_NORMS) and len(inputs) > 1
+        frozen = card_of(model).trained != "none" and self._on_batch_statistics < LEAST_ON_BATCH_STATISTICS
+        _set_modes(model, len(inputs) > 1 and not frozen)
         return missed(self.agreement.sums(model(inputs), teacher)).mean()
 
     def predict_batch(self, forward: Forward, inputs: Tensor, indices: Tensor) -> Tensor:

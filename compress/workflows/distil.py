@@ -13,7 +13,7 @@ from compress.errors import UserError
 from compress.graph.copying import copy_model
 from compress.models.probe import run_once
 from compress.tasks import recipe_for
-from compress.tasks.imitate import SCALE_IMAGES, Imitate
+from compress.tasks.imitate import SCALE_IMAGES, Imitate, unless_worse
 from compress.training import cluster
 from compress.training.loop import Trainer
 
@@ -72,9 +72,8 @@ def distil(
         for each in (student, teacher):
             update_card(each, preprocess=card_of(each).preprocess or default_preprocess(size, typical.shape[1]))
         task = Imitate([], preprocess_of(student), False, teacher, typical)
-        task.agreement.sums(run_once(student, typical[:2]), run_once(teacher, typical[:2]))  # refuses other outputs
         inherited = _is_swapped_from(student, teacher)
-        with cluster.joined(device):
+        with unless_worse(student, lambda own: task.on_typical(run_once(own, task.typical))), cluster.joined(device):
             trainer = Trainer(student, task, recipe, seed=seed, teacher=teacher, inherited=inherited, loader=batches)
             trainer.fit(title="Distilling")
     names = card_of(model).class_names or card_of(original).class_names

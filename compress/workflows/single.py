@@ -99,6 +99,3 @@ def before_and_after(
     if out and not (out / results.FILE).exists():
         results.write(out / results.FILE, result)
     return result
-
-
-teach = train_model

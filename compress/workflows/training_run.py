@@ -1,5 +1,6 @@
 """One training job, from its starting weights to a model folder. Run again, it continues, or is found to be done."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,6 +18,7 @@ from compress.files import check_free, staged, validate
 from compress.measure.corpus import Corpus
 from compress.store import folder, versioned
 from compress.store.results import Percentage
+from compress.tasks.imitate import unless_worse
 from compress.tasks.recipes import Recipe
 from compress.training import cluster
 from compress.training.checkpoint import Checkpoint, read_progress
@@ -171,8 +173,11 @@ class TrainingRun:
             model = self.prepare(self.parent)
             start = held_out.headline(held_out.predict(model)) if card_of(model).trained == "all" else None
         inherited = self.teacher is self.parent and start is not None
-        trainer = Trainer(model, train, self.recipe, seed=self.seed, teacher=self.teacher, inherited=inherited)
-        history = trainer.fit(validation, checkpoint, self.title)
+        with contextlib.ExitStack() as guard:
+            if validation and start is not None and corpus.imitates(model):
+                guard.enter_context(unless_worse(model, lambda own: validation.headline(validation.predict(own))))
+            trainer = Trainer(model, train, self.recipe, seed=self.seed, teacher=self.teacher, inherited=inherited)
+            history = trainer.fit(validation, checkpoint, self.title)
         training = Training(settings=checkpoint.settings, history=history, start=start, learning_rate=trainer.rate)
         return Trained(model, training, path)
 

@@ -45,6 +45,15 @@ def test_distilling_recovers_agreement_and_leaves_its_arguments_alone():
     assert agreement(small, model.eval(), unseen) > agreement(pruned.eval(), model, unseen) + 5
 
 
+def test_distilling_harms_neither_batch_norm_nor_a_good_start():
+    model, loader = own_models.unet(), [0.2 * torch.randn(8, 3, 16, 16) + 1 for _ in range(4)]
+    pruned = compress.swap(model, "l1", loader[0][:1], macs=0.8, calibration=loader)
+    small = compress.distil(pruned, model, loader, epochs=2, learning_rate=1e-5)
+    assert fingerprint(small) != fingerprint(pruned)
+    assert small.down[0][0][1].running_mean.equal(pruned.down[0][0][1].running_mean)
+    assert fingerprint(compress.distil(pruned, model, loader, epochs=1, learning_rate=0.3)) == fingerprint(pruned)
+
+
 def test_a_model_with_other_outputs_in_training_learns_those_of_eval():
     class Moody(nn.Conv2d):
         def forward(self, x):
