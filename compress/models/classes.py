@@ -40,7 +40,8 @@ def with_task(card: Card, model: nn.Module, shape: Sequence[int] | None = None) 
     Such a model may look for things anywhere in an image, so it gets all of it and not a crop from the centre.
     """
     preprocess = card.preprocess
-    shape = shape or (preprocess and (preprocess.channels, *preprocess.size))
+    if shape is None and preprocess:
+        shape = preprocess.channels, *preprocess.size
     if card.task != "classify" or not shape:
         return card
     try:

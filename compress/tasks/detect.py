@@ -44,7 +44,7 @@ class Detect(Task):
     name, noun, metric = "detect", "detection", "map50"
     default_model, extra_channels = "tcpd", BOX_CHANNELS["detect"]
     has_heatmaps = True
-    decode = staticmethod(centres.decode)
+    decode = staticmethod(centres.decode)  # type: ignore[assignment]
     recipes: ClassVar = {
         "default": DetectRecipe(
             epochs=30,

@@ -25,7 +25,7 @@ def is_version_1(settings: Settings) -> bool:
 
 def in_full(settings: Settings) -> Settings:
     """A setting that a record lacks has its field's own default, which is what was done before the field existed."""
-    records = [Options, *(type(task.recipes["default"]) for task in TASKS.values())]
+    records: list[Any] = [Options, *(type(task.recipes["default"]) for task in TASKS.values())]
     fields = {name: field for record in records for name, field in record.model_fields.items()}
     defaults = {
         name: field.get_default(call_default_factory=True) for name, field in fields.items() if not field.is_required()
