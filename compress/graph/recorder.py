@@ -42,6 +42,8 @@ def _operators(name: str, func: Any, args: Any, kwargs: Any, results: list[Tenso
         return moves.reshaped(args[0], tuple(results[0].shape))
     if name == "expand_as":
         name, func, args, kwargs = "expand", Tensor.expand, (args[0], results[0].shape), {}
+    if name == "copy" and isinstance(args[1], Op):
+        name, func, args, kwargs = "expand", Tensor.expand, (args[1], results[0].shape), {}
     kwargs = {"dim" if key == "axis" else key: value for key, value in kwargs.items()}  # PyTorch takes either
     with contextlib.suppress(TypeError):  # an argument that the rule does not take, such as alpha=
         if name in RULES and (made := RULES[name](*args, **kwargs)):

@@ -18,6 +18,7 @@ from compress.errors import UserError, first_line
 from compress.graph.ops import Op
 from compress.graph.recorder import STOP_SOONER, Observer, Recorder
 from compress.graph.rules.base import constant
+from compress.models.probe import like_weights
 from compress.outputs import leaves
 
 # The modules whose weights an edit can change, by the kind of operator that they run.
@@ -73,6 +74,13 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes.items():
             module.training = training
+
+
+def example_like(model: nn.Module, example: Any) -> Tensor:
+    """A user's example, which may be an array or in float64, as a tensor that the model takes."""
+    if not hasattr(example, "shape"):
+        raise UserError("example must be a batch of images, such as torch.randn(1, 3, 224, 224).")
+    return like_weights(model, torch.as_tensor(example).detach())
 
 
 def check_runs(forward: Callable[[Tensor], Any], example: Tensor) -> Any:

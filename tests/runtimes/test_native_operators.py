@@ -57,6 +57,19 @@ def written_in_place(x):
     return x, part
 
 
+def filled_in(x):
+    swapped = torch.empty_like(x)
+    swapped[:, :4] = x[:, -4:]
+    swapped[:, 4:].copy_(x[:, :1])
+    return swapped
+
+
+def resized(x):
+    modes = [F.interpolate(x, (9, 4), mode=mode) for mode in ("bicubic", "area", "nearest-exact")]
+    by_factor = [F.interpolate(x, scale_factor=0.75, mode=mode) for mode in ("nearest", "bilinear")]
+    return *modes, *by_factor, F.interpolate(x, 3, mode="bicubic", align_corners=True, antialias=True)
+
+
 def eca(x):
     gate = F.conv1d(x.mean((2, 3))[:, None], constant(1, 1, 3), padding=1).sigmoid()
     return x * gate.view(len(x), -1, 1, 1).expand_as(x)
@@ -98,6 +111,11 @@ CASES = {
     "space to depth": lambda: lambda x: torch.cat([x[..., ::2, ::2], x[..., 1::2, 1::2]], 1).relu(),
     "anchors": lambda: lambda x: x.view(len(x), 4, 6, 6, 10).permute(0, 3, 4, 1, 2).reshape(len(x), -1, 6).sigmoid(),
     "scrambled": lambda: lambda x: F.max_pool2d(x.flip(3).roll(1, 2).reshape(len(x), 15, 8, 12), 2),
+    "filled in": lambda: filled_in,
+    "resized": lambda: resized,
+    "mixtures": lambda: lambda x: (x.add(x.relu(), alpha=0.2), x.lerp(x.tanh(), 0.3), F.softshrink(x), F.tanhshrink(x)),
+    "moments": lambda: lambda x: (torch.var_mean(x, 1), torch.linalg.norm(x, dim=1), F.rms_norm(x, (10,))),
+    "vectors": lambda: lambda x: (x @ constant(10), F.linear(x, constant(10)), F.adaptive_avg_pool1d(x.flatten(2), 7)),
     "in place": lambda: written_in_place,
     "dict": lambda: lambda x: {"maps": x, "pooled": [x.mean((2, 3)), x[:, 3]]},
 }

@@ -1,7 +1,7 @@
 """PyTorch functions written in terms of simpler ones that native has kernels for.
 
 They take the place of the originals while a model is traced and calibrated. Each has its original's signature, and
-returns None for a use that it leaves alone.
+returns None for a use that it leaves alone. Calls in float64, which work out constants, are left alone too.
 """
 
 import math
@@ -14,6 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from compress.blocks import resampling
+from compress.graph.ops import Op
+from compress.graph.rules import RULES
 from compress.graph.rules.base import pair
 
 Decomposition = Callable[..., Any]
@@ -31,7 +34,7 @@ def decomposes(*functions: str) -> Callable[[Decomposition], Decomposition]:
 class Decompositions(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         decomposition, kwargs = DECOMPOSITIONS.get(getattr(func, "__name__", "")), kwargs or {}
-        if decomposition and args and isinstance(args[0], Tensor) and args[0].is_floating_point():
+        if decomposition and args and isinstance(args[0], Tensor) and args[0].dtype == torch.float32:
             try:
                 with self:  # a decomposition may call others
                     result = decomposition(*args, **{"dim" if key == "axis" else key: kwargs[key] for key in kwargs})
@@ -117,10 +120,21 @@ def _var(x: Tensor, dim: Any = None, unbiased: bool = True, keepdim: bool = Fals
 DECOMPOSITIONS["std"] = lambda x, *args, **kwargs: _var(x, *args, **kwargs).sqrt()
 
 
+@decomposes("var_mean")
+def _var_mean(x: Tensor, dim: Any, unbiased: bool = True, keepdim: bool = False, correction: Any = None) -> Any:
+    return _var(x, dim, unbiased, keepdim, correction), x.mean(dim, keepdim)
+
+
 @decomposes("norm", "linalg_vector_norm")
 def _norm(x: Tensor, p: Any = 2, dim: Any = None, keepdim: bool = False, **others: Any) -> Tensor | None:
     euclidean = others.pop("ord", p) in (2, "fro") and not any(others.values())
     return x.square().sum(dim, keepdim).sqrt() if euclidean else None
+
+
+@decomposes("linalg_norm")
+def _linalg_norm(x: Tensor, ord: Any = None, dim: Any = None, keepdim: bool = False) -> Tensor | None:
+    """Over two axes, an order of 2 means the largest singular value."""
+    return _norm(x, 2, dim, keepdim) if ord is None or (ord == 2 and isinstance(dim, int)) else None
 
 
 @decomposes("normalize")
@@ -159,6 +173,13 @@ def _layer_norm(
     return _standardise(x, lambda values: values.mean(axes, keepdim=True), eps, weight, bias)
 
 
+@decomposes("rms_norm")
+def _rms_norm(x: Tensor, normalized_shape: Sequence[int], weight: Any = None, eps: float | None = None) -> Tensor:
+    power = x.square().mean(tuple(range(-len(normalized_shape), 0)), keepdim=True)
+    y = x * (power + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
+    return y if weight is None else y * weight
+
+
 @decomposes("group_norm")
 def _group_norm(x: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
     def mean_of_group(values: Tensor) -> Tensor:
@@ -187,24 +208,41 @@ def _instance_norm(
 
 
 def _adaptive_pool(average: bool, x: Tensor, output_size: Any, return_indices: bool = False) -> Tensor | None:
-    """Windows of uneven lengths are laid side by side at the length of the longest, which makes it a plain pooling."""
-    if pair(output_size) == (1, 1) or x.ndim != 4:
-        return None
-    kernel = []
-    for axis, count in zip((2, 3), pair(output_size), strict=True):
-        extent, count = x.shape[axis], count or x.shape[axis]
-        starts, ends = torch.arange(count) * extent // count, -(torch.arange(1, count + 1) * -extent // count)
-        kernel.append(longest := int((ends - starts).max()))
-        if extent % count:
-            taps = starts[:, None] + torch.arange(longest)
-            x = x.index_select(axis, taps.minimum(ends[:, None] - 1).flatten())  # a short one repeats its last value
-            shares = (taps < ends[:, None]) * longest / (ends - starts)[:, None]
-            x = x * shares.view(-1, *[1] * (3 - axis)) if average else x
-    return x if kernel == [1, 1] else (F.avg_pool2d if average else F.max_pool2d)(x, kernel)
+    return None if pair(output_size) == (1, 1) or x.ndim != 4 else resampling.adaptive_pool(average, x, output_size)
+
+
+@decomposes("adaptive_avg_pool1d")
+def _adaptive_pool1d(x: Tensor, output_size: Any) -> Tensor:
+    return F.adaptive_avg_pool2d(x.unsqueeze(2), (1, pair(output_size)[0])).squeeze(2)
+
+
+@decomposes("interpolate")
+def _interpolate(x: Tensor, **options: Any) -> Tensor | None:
+    has_kernel = RULES["interpolate"](Op("input", [], shape=tuple(x.shape)), **options)
+    return None if has_kernel or x.ndim != 4 else resampling.interpolate(x, **options)
+
+
+@decomposes("add")
+def _scaled_add(x: Tensor, other: Any, *, alpha: float) -> Tensor:
+    return x + other * alpha
 
 
 DECOMPOSITIONS["adaptive_avg_pool2d"] = partial(_adaptive_pool, True)
 DECOMPOSITIONS["adaptive_max_pool2d"] = partial(_adaptive_pool, False)
 DECOMPOSITIONS["addcmul"] = lambda x, first, second, value=1: x + first * second * value
 DECOMPOSITIONS["glu"] = lambda x, dim=-1: x.chunk(2, dim)[0] * x.chunk(2, dim)[1].sigmoid()
-DECOMPOSITIONS["matmul"] = lambda x, other: F.linear(x, other.T) if other.ndim == 2 and x.ndim > 1 else None
+DECOMPOSITIONS["empty_like"], DECOMPOSITIONS["new_empty"] = torch.zeros_like, Tensor.new_zeros
+DECOMPOSITIONS["lerp"] = lambda x, end, weight: x + (end - x) * weight
+DECOMPOSITIONS["tanhshrink"] = lambda x: x - x.tanh()
+DECOMPOSITIONS["softshrink"] = lambda x, lambd=0.5: x - x.clamp(-lambd, lambd)
+
+
+@decomposes("matmul")
+def _matmul(x: Tensor, other: Tensor) -> Tensor | None:
+    """A vector on the right is how some detectors take the mean of a distribution over distances."""
+    if x.ndim < 2 or other.ndim > 2:
+        return None
+    return F.linear(x, other.T) if other.ndim == 2 else F.linear(x, other[None]).squeeze(-1)
+
+
+DECOMPOSITIONS["linear"] = lambda x, weight: _matmul(x, weight) if weight.ndim == 1 else None
