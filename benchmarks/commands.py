@@ -6,9 +6,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import av
 import numpy as np
 from PIL import Image
 
@@ -19,8 +21,10 @@ from compress.report.table import Cell, Table, number
 from compress.store import results
 
 SMALL, LARGE = "mobilenet-v1 --size 40 --classes 4", "timm:efficientnet_b1 --size 260"
+SEARCHED = 48  # the size of the one model that the library searches, since the larger ones take minutes
 COMMANDS = (
     "--help",
+    "swap --method gost-pe",
     "swap --method ghost-pe",
     "swap --method ghost-pe --out again",
     f"swap --method l1 --model {SMALL} --out small",
@@ -32,6 +36,11 @@ COMMANDS = (
     "export small",
     f"export {LARGE}",
     "export small --format c",
+    "export small --format python --out small_package",
+    f"export {LARGE} --format python --target host",
+    "export small --format openvino --out small-openvino",
+    "export small --format litert",
+    "bench small_package small-openvino --seconds 2",
     "pack small --target x86-64-avx2",
     "train small --data 1000 --epochs 1 --out trained",
     "train small --data 10000 --epochs 1",
@@ -39,15 +48,28 @@ COMMANDS = (
     "eval trained --data 10000",
     "predict trained 1000/0/0.jpg",
     "predict trained 10000",
+    "predict trained 1000/0/0.jpg --precision int8 --data 1000",
+    "predict trained 100.mp4",
+    "predict trained 10000.mp4",
+    "export trained --format python --target host --out trained_package",
+    "eval trained_package --data 1000",
+    "search trained --data 1000 --max-loss 1 --epochs 1 --seconds 2",
     "search trained --data 1000 --max-macs 0.6 --epochs 1 --seconds 2",
 )
 # A child's peak memory starts at its parent's, so commands are started from a small process.
 WATCHER = """
 import resource, subprocess, sys, time
 start = time.perf_counter()
-subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check="gost-pe" not in sys.argv)  # that one is to be refused
 print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
+
+
+def watched(arguments: list[str], folder: Path) -> tuple[float, float]:
+    """The seconds and the peak megabytes of Python with these arguments."""
+    command = [sys.executable, "-c", WATCHER, sys.executable, *arguments]
+    seconds, kilobytes = map(float, subprocess.check_output(command, cwd=folder).split())
+    return seconds, kilobytes / 1000
 
 
 def photographs(folder: Path, count: int) -> None:
@@ -56,6 +78,17 @@ def photographs(folder: Path, count: int) -> None:
         (folder / str(index % 4)).mkdir(parents=True, exist_ok=True)
         image = Image.fromarray(random.integers(0, 256, (6, 8, 3), np.uint8)).resize((320, 240))
         image.save(folder / f"{index % 4}/{index}.jpg")
+
+
+def video(path: Path, count: int) -> None:
+    scene = np.asarray(
+        Image.fromarray(np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)).resize((320, 240))
+    )
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("libx264", 25, {"preset": "ultrafast"}, width=320, height=240)
+        for index in range(count):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.roll(scene, index, axis=1), "rgb24")))
+        container.mux(stream.encode())
 
 
 def copies(source: Path, count: int) -> list[str]:
@@ -71,13 +104,12 @@ def copies(source: Path, count: int) -> list[str]:
 def command_row(command: str, folder: Path) -> dict[str, Cell | str]:
     many = "MANY" in command
     arguments = ["report", *copies(folder / "again/result.json", 200)] if many else command.split()
-    watched = [sys.executable, "-c", WATCHER, sys.executable, "-m", "compress", *arguments]
-    seconds, kilobytes = map(float, subprocess.check_output(watched, cwd=folder).split())
+    seconds, megabytes = watched(["-m", "compress", *arguments], folder)
     title = "report (200 result files)" if many else command
     return {
         "compress": title,
         "seconds": number(seconds),
-        "peak (MB)": number(kilobytes, 0, 1000),
+        "peak (MB)": number(megabytes, 0),
     }
 
 
@@ -97,6 +129,14 @@ def library_row(name: str, size: int, folder: Path) -> dict[str, Cell | str]:
     clock("load", compress.load, folder / str(size))
     clock("compile", compress.compile, small, example)
     clock("compile again", compress.compile, small, example)
+    batches = [example_for(model, 4)] * 2
+    clock("distil", partial(compress.distil, epochs=1), small, model, batches)
+    clock("bench", partial(compress.bench, runtimes=["native"], seconds=1), {"before": model, "after": small}, example)
+    clock("export", partial(compress.export, format="python", target="host"), small, folder / f"package{size}")
+    see = clock("predictor", compress.predictor, folder / str(size))
+    clock("a frame", see, np.zeros((480, 640, 3), np.uint8))
+    if size == SEARCHED:
+        clock("search", partial(compress.search, calibration=batches * 4, max_macs=0.6, epochs=1), model, example)
     return row
 
 
@@ -106,12 +146,14 @@ def main() -> None:
         folder, os.environ["XDG_CACHE_HOME"] = Path(scratch), f"{scratch}/cache"
         for count in (1000, 10000):
             photographs(folder / str(count), count)
+        for count in (100, 10000):
+            video(folder / f"{count}.mp4", count)
         commands = [command_row(command, folder) for command in COMMANDS]
         compress.create("mobilenet-v1")  # imports are not the calls' own cost
         calls = [
             library_row(*each, folder) for each in (("mobilenet-v1", 48), ("tcpd", 448), ("timm:efficientnet_b1", 260))
         ]
-    answer = "One run each, in this order. The data are folders of 1,000 and 10,000 generated 320×240 JPEGs."
+    answer = "One run each, in this order. The data are generated 320×240 JPEGs and videos, named by their count."
     common.publish(
         out, "Commands", answer, Table.of("commands", "Commands", commands), Table.of("library", "Library (s)", calls)
     )
