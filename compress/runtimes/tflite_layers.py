@@ -67,10 +67,15 @@ class TfliteLayers(Layers):
             return [names[number] for number in numbers if number >= 0]  # an absent input is -1
 
         nodes, self._filters = [], dict[str, Filters]()
+        self._infinite_pads: set[str] = set()
         for op in graph.operators:
             name = names[op.outputs[0]]
             if filters := Filters.of(model, op):
                 self._filters[name] = filters
+            if flatbuffer_utils.opcode_to_name(model, op.opcodeIndex) == "PADV2":
+                filling = _constant(model, op.inputs[-1])
+                if filling is not None and np.isneginf(filling).all():
+                    self._infinite_pads.add(name)
             nodes.append(Node(name, name in self._filters, named(op.inputs), named(op.outputs)))
         super().__init__(nodes, names[graph.inputs[0]], named(graph.outputs))
 
@@ -79,6 +84,9 @@ class TfliteLayers(Layers):
         # Any range holds a tensor of zeros, such as a new gate, but XNNPACK refuses to add one with a minute range.
         bounds = {tensor: np.array(ends if any(ends) else (-1, 1))[:, None] for tensor, ends in ranges.items()}
         for node in self.nodes:
+            if node.name in self._infinite_pads and node.inputs[0] in bounds:
+                # Before a max-pool. The least level of the input serves as well as -inf, and has a scale.
+                bounds[node.name] = bounds[node.inputs[-1]] = bounds[node.inputs[0]]
             if node.weighted and node not in spared and (sources := self.varying.intersection(node.inputs)):
                 filters, input_step = self._filters[node.name], np.ptp(bounds[min(sources)]) / 255
                 # A bias counts in steps of the integer sums, and overflows 32 bits if its filter is almost zero.

@@ -69,7 +69,7 @@ def test_a_strangers_machine_code_needs_trust(cli):
     ],
 )
 def test_a_graph_decodes_its_own_maps(format, out, precision, one_label):
-    model, images = nn.Sequential(nn.Conv2d(3, 6, 4, 4)), torch.randn(8, 3, 32, 48)
+    model, images = nn.Sequential(nn.Conv2d(3, 6, 2, 2), nn.MaxPool2d(3, 2, 1), nn.Conv2d(6, 6, 1)), torch.randn(8, 3, 32, 48)
     preprocess = Preprocess(size=(32, 48), fit="letterbox")
     set_card(model, Card(task="detect", class_names=("a", "b"), preprocess=preprocess, one_label_per_box=one_label))
     compress.export(model, out, format=format, precision=precision, calibration=[images], decode=True)
