@@ -1,5 +1,6 @@
 """The command line: parse, call, print. Each command imports what it needs when it runs, so that help is instant."""
 
+import io
 import os
 import sys
 import warnings
@@ -48,7 +49,8 @@ def _message(error: Exception) -> str | None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a notebook's is not
+        sys.stdout.reconfigure(errors="replace")
     if not sys.warnoptions:  # libraries' warnings are for programmers, who can ask for them with -W
         warnings.simplefilter("ignore")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")

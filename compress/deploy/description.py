@@ -83,7 +83,7 @@ def require_preprocessing(model: object) -> None:
     if card_of(model).preprocess is None:
         raise UserError(
             "A predictor needs the model's preprocessing, and this one has none on record. "
-            "Save it with compress.save(model, folder, mean=, std=), and use that folder."
+            "Pass mean= and std= to compress.export, or to compress.save and then use that folder."
         )
 
 

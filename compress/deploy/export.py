@@ -9,17 +9,20 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from compress import runtimes
-from compress.card import example_for
+from compress.card import Card, card_of, default_preprocess, example_for, set_card
 from compress.console import say
 from compress.deploy import graph_files
 from compress.deploy.description import require_preprocessing
 from compress.deploy.graph_decoding import decoder_job
 from compress.deploy.opening import remember_as_own
 from compress.errors import UserError, check_choice
-from compress.files import check_free, staged
+from compress.files import check_free, staged, validate
 from compress.methods import stack_batches
+from compress.models.channels import Values
+from compress.models.classes import check_class_names, with_task
 from compress.runtimes.artefact import Agreement, Artefact
 from compress.runtimes.base import Job
+from compress.store.own_input import input_of
 
 
 class Format(NamedTuple):
@@ -74,6 +77,19 @@ def _native_targets(format: str, chosen: Sequence[str], precision: str, name: st
     return chosen or ["host"]
 
 
+def _complete_card(job: Job, class_names: Sequence[str] | None, mean: Values | None, std: Values | None) -> None:
+    """An export states its preprocessing, which for a module of the user's own only they know."""
+    card = card_of(job.model)
+    if mean is not None or std is not None:
+        card = card.model_copy(update={"preprocess": input_of(job.model, job.example, mean, std)})
+    elif card.source is None and (own := card.preprocess) and own == default_preprocess(own.size, own.channels):
+        say(f"The export assumes the mean {own.mean} and std {own.std}. If the model has others, pass mean= and std=.")
+    if class_names is not None:
+        card = validate(Card, dict(card) | {"class_names": class_names}, "The model to export")
+        check_class_names(job.model, card, "The model to export")
+    set_card(job.model, card if card.source else with_task(card, job.model))
+
+
 def export(
     model: nn.Module,
     out: str | Path,
@@ -86,12 +102,15 @@ def export(
     threads: int = 1,
     name: str = "model",
     decode: bool = False,
+    class_names: Sequence[str] | None = None,
+    mean: Values | None = None,
+    std: Values | None = None,
 ) -> Agreement | None:
     """Write `model` to `out`, once what is written has matched PyTorch. For int8, return how well it agrees with fp32.
 
     `example` is a batch of inputs, by default one of the size on the model's record. int8 needs `calibration`: batches
     of preprocessed training images. `target` and `threads` are for the formats "c" and "python", and `name` for "c".
-    `decode` gives a detector's graph its boxes as a second output.
+    `decode` gives a detector's graph its boxes as a second output. `class_names`, `mean` and `std` are as in `save`.
     """
     runtime, _, write_graph = FORMATS[check_choice("format", format, FORMATS)]
     runtimes.check_settings([], [precision], calibration is not None)
@@ -108,6 +127,7 @@ def export(
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         images = stack_batches(calibration, example) if precision == "int8" else None
         job = Job(model, example, Path(folder), threads, images, portable=True)
+        _complete_card(job, class_names, mean, std)
         if format == "python":
             require_preprocessing(job.model)
         decoder = decoder_job(job) if decode else None

@@ -14,7 +14,7 @@ from compress.cache import cached
 from compress.machine_code import symbol_for
 from compress.runtimes.native.targets import Target
 
-BLOCK = 16  # a transpose moves squares of this side, and needs at least one
+BLOCK = 16  # a transpose moves whole squares of this side
 STRIP = 64  # the rows that `blend` reads and writes are whole multiples of this many bytes
 WEIGHT_BITS = 22  # Pillow's fixed point: 8 bits are the pixel's, and 2 are for overshoot and sign
 
@@ -34,13 +34,17 @@ def _from_zero(*buffers: Any) -> None:
 
 
 def _transpose(target: Target) -> Definition:
-    source, block, turned, result = hl.ImageParam(hl.UInt(8), 2), hl.Func(), hl.Func(), hl.Func()
-    block[x, y] = source[x, y]
-    turned[x, y] = block[y, x]
-    result[x, y] = turned[x, y]
-    result.tile(x, y, xi, yi, BLOCK, BLOCK, hl.TailStrategy.ShiftInwards).vectorize(xi).unroll(yi).never_partition_all()
-    block.compute_at(result, x).vectorize(x).unroll(y)
-    turned.compute_at(result, x).vectorize(y).unroll(x)
+    """Zipping row r of a block with row r + 8, four times over, transposes it. Each zip is one instruction."""
+    source, result, stages, half = hl.ImageParam(hl.UInt(8), 2), hl.Func(), [hl.Func()], BLOCK // 2
+    stages[0][xi, yi, x, y] = source[x * BLOCK + xi, y * BLOCK + yi]  # x and y count blocks
+    for _ in range(half.bit_length()):
+        before, zipped, column = stages[-1], hl.Func(), xi / 2 + half * (yi % 2)
+        zipped[xi, yi, x, y] = hl.select(xi % 2 == 0, before[column, yi / 2, x, y], before[column, yi / 2 + half, x, y])
+        stages.append(zipped)
+    result[x, y] = stages[-1][x % BLOCK, y % BLOCK, y / BLOCK, x / BLOCK]
+    result.tile(x, y, xi, yi, BLOCK, BLOCK, hl.TailStrategy.RoundUp).vectorize(xi).unroll(yi)
+    for stage in stages:
+        stage.compute_at(result, x).bound(xi, 0, BLOCK).bound(yi, 0, BLOCK).vectorize(xi).unroll(yi)
     _from_zero(source, result.output_buffer())
     return result, [source]
 

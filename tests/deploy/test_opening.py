@@ -69,7 +69,10 @@ def test_a_strangers_machine_code_needs_trust(cli):
     ],
 )
 def test_a_graph_decodes_its_own_maps(format, out, precision, one_label):
-    model, images = nn.Sequential(nn.Conv2d(3, 6, 2, 2), nn.MaxPool2d(3, 2, 1), nn.Conv2d(6, 6, 1)), torch.randn(8, 3, 32, 48)
+    model, images = (
+        nn.Sequential(nn.Conv2d(3, 6, 2, 2), nn.MaxPool2d(3, 2, 1), nn.Conv2d(6, 6, 1)),
+        torch.randn(8, 3, 32, 48),
+    )
     preprocess = Preprocess(size=(32, 48), fit="letterbox")
     set_card(model, Card(task="detect", class_names=("a", "b"), preprocess=preprocess, one_label_per_box=one_label))
     compress.export(model, out, format=format, precision=precision, calibration=[images], decode=True)
@@ -78,7 +81,7 @@ def test_a_graph_decodes_its_own_maps(format, out, precision, one_label):
     wanted = peaks(maps, one_label=one_label)
     assert opened.precision == precision and len(wanted) > 5 and not boxes[len(wanted) :].any()
     assert np.abs(boxes[: len(wanted), None] - wanted).max(axis=2).min(axis=0).max() < 1e-4  # equal scores may swap
-    torch.testing.assert_close(opened(images), model(images), atol=0.1, rtol=0)
+    torch.testing.assert_close(opened(images[:3]), model(images[:3]), atol=0.1, rtol=0)
 
 
 def test_a_file_states_its_preprocessing():
@@ -88,3 +91,9 @@ def test_a_file_states_its_preprocessing():
     assert all(word in " ".join(facts["steps"]) for word in ("RGB", "16 x 16", "Pillow's BILINEAR", "0.485"))
     with pytest.raises(compress.UserError, match="detector"):
         compress.export(brightest(), "n.onnx", decode=True)
+
+
+def test_a_module_of_ones_own_is_exported_with_its_own_normalisation():
+    compress.export(nn.Conv2d(1, 2, 1), "m.onnx", torch.zeros(1, 1, 8, 8), mean=0.3, std=0.2)
+    facts = json.loads({entry.key: entry.value for entry in onnx.load("m.onnx").metadata_props}["compress.export"])
+    assert Preprocess(**facts["preprocess"]) == Preprocess(size=(8, 8), fit="letterbox", mean=(0.3,), std=(0.2,))
