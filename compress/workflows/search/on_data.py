@@ -18,7 +18,7 @@ from compress.graph.copying import copy_model
 from compress.measure.corpus import Corpus
 from compress.measure.entries import describe
 from compress.measure.latency import TimingConfig, result_of, time_models
-from compress.report.analysis import Analysis
+from compress.report.analysis import NATIVE, Analysis
 from compress.store import results
 from compress.store.folder import fingerprint
 from compress.store.results import BASELINE, ORIGINAL, Result
@@ -54,7 +54,8 @@ def _key(original: nn.Module, corpus: Corpus, config: TrainingConfig, runtime: s
 
 def _measured(original: nn.Module, found: Found, bench: TimingConfig, corpus: Corpus) -> Result:
     """The one look at the test split. The original is timed on the other runtimes too, for the overall gain."""
-    models, everywhere = {BASELINE: original, CHOSEN: found.model}, (found.runtime, *runtimes.default_peers())
+    peers = (runtime for runtime in runtimes.default_peers() if runtime != NATIVE)
+    models, everywhere = {BASELINE: original, CHOSEN: found.model}, (found.runtime, *peers)
     wanted = {(name, found.runtime, found.precision) for name in models}
     wanted |= {(BASELINE, runtime, "fp32") for runtime in everywhere}
     bench = bench.model_copy(update={"runtimes": everywhere, "precisions": (found.precision,)})
@@ -89,8 +90,10 @@ def search_on_data(
         work = out.resolve().with_name(f"{out.resolve().name}.search")
         subject = CorpusSubject(original, corpus, config)
         meter = Meter(subject, runtime, bench.threads, Path(scratch))
-        check = partial(check_reach, goal, meter, precision or "fp32") if goal.max_loss is None else subject.check_val
-        cluster.on_first(check)
+        if goal.max_loss is None:
+            cluster.on_first(partial(check_reach, goal, meter, precision or "fp32"))
+        else:
+            cluster.on_first(partial(subject.check_val, goal.max_loss))
         if card_of(original).trained != "all":
             original = train_model(original, copy_model, corpus, config, out.with_name(f"{out.name}.{ORIGINAL}")).model
             subject = CorpusSubject(original, corpus, config)

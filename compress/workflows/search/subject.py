@@ -24,7 +24,7 @@ from compress.training.loop import Trainer
 from compress.workflows.search.allowance import Judgement
 from compress.workflows.single import TrainingConfig
 
-FEWEST_VAL = 50  # images
+FEWEST_VAL, ENOUGH_VAL = 10, 50  # images: for any budget, and for one of a point or less
 WORTH_COMPILING = 2000  # images that the teacher will see
 DIVERGENCE_PIXELS = 1 << 24  # of the val images on which outputs are compared
 
@@ -97,12 +97,14 @@ class CorpusSubject(Subject):
         """A goal of speed can do without a val split."""
         return self.corpus.validation(model) or self.corpus.task(model, "train")
 
-    def check_val(self) -> None:
+    def check_val(self, max_loss: float) -> None:
+        """With labels, one image should not be worth more than twice the budget."""
         count = len(self.corpus.validation(self.original) or ())
-        if count < FEWEST_VAL:
+        by_labels = 0 if self.corpus.imitates(self.original) else math.ceil(ENOUGH_VAL / max(1, max_loss))
+        if count < (needed := max(FEWEST_VAL, by_labels)):
             raise UserError(
                 f"The val split of {self.corpus.dataset.name} is too small to judge a loss by: it has {count} usable "
-                f"images, and --max-loss needs {FEWEST_VAL}. Add images, or search with --speedup."
+                f"images, and --max-loss {max_loss:g} needs {needed}. Add images, or search with --speedup."
             )
 
     def images(self) -> Tensor:

@@ -7,7 +7,7 @@ from compress.measure.statistics import Speedup
 from compress.report import headline
 from compress.report.analysis import Analysis, Timed, fastest, gain
 from compress.report.table import number, points, ratio
-from compress.store.results import BASELINE, METRICS
+from compress.store.results import METRICS
 from compress.workflows.search.goal import Goal
 
 CHOSEN = "plan"  # its name in the result
@@ -17,7 +17,7 @@ CHOSEN = "plan"  # its name in the result
 class Verdict:
     met: bool | None  # None for a budget of points that no test split could confirm
     sentence: str
-    overall_gain: Speedup | None = None  # against the original in fp32, on the fastest of the other runtimes
+    overall_gain: Speedup | None = None  # against the original in fp32, on the fastest runtime other than native
     peers: tuple[Timed, ...] = ()  # those, the fastest first
 
     def overall_facts(self) -> dict[str, Any] | None:
@@ -59,11 +59,7 @@ def verdict_on(goal: Goal, analysis: Analysis, runtime: str, precision: str) -> 
     if (timed := analysis.timed.get((CHOSEN, runtime, precision))) is None:
         reason = next(timing.skipped for timing in analysis.result.timings if timing.model == CHOSEN)
         return Verdict(False, f"The model could not be measured afresh: {reason}")
-    others = [
-        each
-        for (model, own_runtime, own_precision), each in analysis.timed.items()
-        if (model, own_precision) == (BASELINE, "fp32") and own_runtime != runtime and not analysis.is_broken(each)
-    ]
+    others = analysis.peers(analysis.baseline, "fp32")
     peer = fastest(others)
     overall = gain(peer, timed)
     changed = analysis.models[1].methods != analysis.baseline.methods
@@ -71,7 +67,8 @@ def verdict_on(goal: Goal, analysis: Analysis, runtime: str, precision: str) -> 
     sentence = f"{'The model found' if changed else 'No change was found to help, and the original'} takes "
     sentence += f"{number(timed.ms).text} ms at {height}×{width} on {runtime} in {precision}"
     if peer:
-        sentence += f", {ratio(overall).text} as fast as the original in fp32 on {peer.timing.runtime}"
+        sentence += f", against {number(peer.ms).text} ms for the original in fp32 on {peer.timing.runtime}"
+        sentence += f" (overall gain: {ratio(overall).text})"
     for each in headline.comparisons(analysis, timed)[:1]:
         scores = f"{each.score:.1f} against {each.reference_score:.1f}, a change of {points(each.change).text}"
         sentence += f"; its {METRICS[analysis.metric]} on {analysis.split} is {scores}"

@@ -91,7 +91,7 @@ def test_a_budget_of_points_is_decided_without_the_test_split(cli, trained, monk
     assert found["macs"] < 0.7 * found["before"]["macs"] and found["precision"] == "int8"
     timed = next(each for each in found["latency"] if each["precision"] == "int8")
     assert found["goal_met"] is (found["before"]["top1"] - timed["score"] <= 10)
-    assert "onnxruntime" not in found["overall_gain"]["runtimes"] and f"{timed['score']:.1f}" in found["answer"]
+    assert "native" not in found["overall_gain"]["runtimes"] and f"{timed['score']:.1f}" in found["answer"]
     card = card_of(compress.load("best", trust_code=True))
     assert (card.precision, card.runtime) == ("int8", "onnxruntime")
     assert calibration_of("best").shape[2:] == card.preprocess.size
