@@ -8,7 +8,7 @@ Run again, it continues.
 
 import copy
 import time
-from itertools import islice, product
+from itertools import chain, islice, product
 
 import torch_pruning
 from torch import nn
@@ -56,7 +56,8 @@ def trainer(model: nn.Module, original: nn.Module, corpus: Corpus, recipe: Recip
 
 
 def step_seconds(model: nn.Module, original: nn.Module, corpus: Corpus, features: bool = False) -> float:
-    steps = trainer(copy.deepcopy(model), original, corpus, recipe_for("classify"), features).steps(0)
+    pilot = trainer(copy.deepcopy(model), original, corpus, recipe_for("classify"), features)
+    steps = chain.from_iterable(map(pilot.steps, range(1 + TIMED_STEPS)))
     next(steps)  # which compiles
     start = time.process_time()
     count = len(list(islice(steps, TIMED_STEPS)))

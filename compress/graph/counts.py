@@ -14,7 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from compress.graph.copying import copy_model, tensors_in
-from compress.graph.trace import check_runs, evaluating
+from compress.graph.trace import check_runs, evaluating, example_like
+from compress.outputs import leaves
 
 Counted = TypeVar("Counted")
 FVCORE_PIXELS = 2**20  # its tracer has to run the model for real, and keeps the activations
@@ -102,7 +103,7 @@ def _count(model: Any, example: Tensor) -> tuple[int, dict[str, int], tuple[str,
 def count(model: nn.Module, example: Tensor) -> Counts:
     """Count `model` for one image of `example`'s size. The model is left exactly as it was."""
     params = sum(parameter.numel() for parameter in model.parameters())
-    return Counts(params, *without_activations(_count, model, example))
+    return Counts(params, *without_activations(_count, model, example_like(model, example)))
 
 
 def _thop_macs(model: nn.Module, example: Tensor) -> int:
@@ -127,7 +128,7 @@ class _TensorOutputs(nn.Module):
         self.model = model
 
     def forward(self, x: Tensor) -> list[Tensor]:
-        return tensors_in(self.model(x))
+        return leaves(self.model(x))
 
 
 @torch.no_grad()

@@ -13,6 +13,7 @@ from compress.errors import UserError, check_choice
 from compress.files import validate
 from compress.graph.copying import copy_model
 from compress.graph.counts import count
+from compress.graph.trace import example_like
 from compress.methods import drop, edits, ghost, l1, micro, prune, resize, width
 from compress.methods.editor import Editor
 from compress.methods.edits.materialise import has_computed_weights
@@ -145,6 +146,7 @@ def swap(
     `calibration` is batches of preprocessed training images, on which the layers after each change are refitted.
     `options` are the fields of `Options`: layers, macs, from_scratch and the settings of the blocks.
     """
+    example = example_like(model, example)
     images = stack_batches(calibration, example)
     if images is not None:
         images = images.to(example)

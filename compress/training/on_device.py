@@ -33,7 +33,8 @@ class OnDevice:
             yield
 
     def arrange(self, inputs: Tensor) -> Tensor:
-        return inputs.to(self.device).contiguous(memory_format=self.layout)
+        """A copy, because a model may normalise its input in place."""
+        return inputs.to(self.device, memory_format=self.layout, copy=True)
 
     @torch.no_grad()
     def infer(self, inputs: Tensor) -> Any:

@@ -34,6 +34,14 @@ def test_features_are_matched_across_sizes_and_past_removed_blocks():
     assert 0 < missed(images) < 0.75 * missed(images.roll(1, dims=0))
 
 
+def test_a_teacher_that_writes_to_its_input_leaves_the_batch_alone():
+    parent, images = parent_and_images()
+    parent.insert(0, torch.nn.ReLU(inplace=True))
+    batch = images.clone(memory_format=torch.channels_last)
+    Teacher(parent, CPU, [], None)(batch)
+    assert batch.equal(images)
+
+
 @needs_native
 def test_a_teacher_on_native_gives_the_same_outputs_and_features():
     parent, images = parent_and_images()

@@ -16,6 +16,7 @@ from compress.data.batches import images_in
 from compress.errors import UserError
 from compress.files import validate
 from compress.graph.copying import copy_model
+from compress.graph.trace import example_like
 from compress.measure.corpus import CALIBRATION_PIXELS, MOST_CALIBRATION
 from compress.methods.edits.resize import reduced
 from compress.models.probe import run_once
@@ -148,7 +149,10 @@ def search(
         raise UserError("epochs is for the search's own distillation, and finetune decides its own. Drop one of them.")
     if max_loss is not None and card_of(model).trained == "none":
         raise UserError("This model's weights are random, so it has no accuracy to keep. Train it first.")
-    original, (channels, height, width) = copy_model(model).cpu().float().eval(), example.shape[-3:]
+    original, (channels, height, width) = (
+        copy_model(model).cpu().float().eval(),
+        example_like(model, example).shape[-3:],
+    )
     preprocess = card_of(model).preprocess or default_preprocess((height, width), channels)
     update_card(original, preprocess=preprocess.model_copy(update={"size": (height, width)}))
     most = MOST_CALIBRATION if finetune else MOST_VALUES // (channels * height * width)
