@@ -17,11 +17,15 @@ def _is_image(value: Any, channels: int) -> bool:
     return getattr(value, "ndim", 0) == 3 and value.shape[0] == channels
 
 
+def _named(batch: Mapping[Any, Any]) -> list[Any]:
+    """The values whose keys say that they are images, or else all."""
+    return [batch[key] for key in IMAGE_KEYS if key in batch] or list(batch.values())
+
+
 def _find(batch: Any, channels: int) -> list[Any]:
     """Images come before their labels, unless a dict names them."""
     if isinstance(batch, Mapping):
-        named = [batch[key] for key in IMAGE_KEYS if key in batch]
-        candidates = (_find(value, channels) for value in named or batch.values())
+        candidates = (_find(value, channels) for value in _named(batch))
         return next(filter(None, candidates), [])
     if not isinstance(batch, tuple | list):
         is_batch = getattr(batch, "ndim", 0) == 4 and batch.shape[1] == channels
@@ -47,7 +51,10 @@ def _fitted(images: Tensor, height: int, width: int) -> Tensor:
 
 def images_in(batch: Any, shape: tuple[int, ...] | None = None) -> Tensor:
     """As one float32 batch. `shape` is the model's channels, height and width; by default, those of the first image."""
-    first = next((leaf for leaf in leaves(batch) if leaf.ndim in (3, 4)), None)
+    if isinstance(batch, tuple) and batch and getattr(batch[0], "ndim", 0) == 3:
+        batch = batch[0]  # one sample of a dataset, whose mask may look like a second image
+    named = _named(batch) if isinstance(batch, Mapping) else batch
+    first = next((leaf for leaf in leaves(named) if leaf.ndim in (3, 4)), None)
     if shape is None and first is not None:
         shape = tuple(first.shape[-3:])
     found = [torch.as_tensor(images) for images in _find(batch, shape[0])] if shape else []

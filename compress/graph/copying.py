@@ -18,6 +18,13 @@ def copy_model(model: Model) -> Model:
     return copy.deepcopy(model, detached)
 
 
+def float_copy(model: Model) -> Model:
+    """On the CPU, in float32 and in eval mode."""
+    twin = copy_model(model).cpu().float()
+    twin.eval()  # which returns None if the model overrides train() and returns nothing
+    return twin
+
+
 def tensors_in(value: object) -> list[Tensor]:
     """The tensors at any depth of dicts, lists and tuples."""
     if isinstance(value, dict):

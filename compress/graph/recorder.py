@@ -33,6 +33,11 @@ def _overwrites_first(name: str) -> bool:
     return plain or name in ("__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__")
 
 
+def _version(tensor: Tensor) -> int:
+    """It rises with each write. A weight that was made in inference mode has none, and cannot be written to."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def _operators(name: str, func: Any, args: Any, kwargs: Any, results: list[Tensor]) -> Op | list[Op] | None:
     if not results[0].is_floating_point():
         return None
@@ -97,10 +102,10 @@ class Recorder(TorchFunctionMode):
             )
         if _overwrites_first(full_name) and isinstance(op_args[0], Tensor):  # a constant, whose old values matter
             op_args = (op_args[0].clone(), *op_args[1:])
-        versions = {id(leaf): leaf._version for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)}
+        versions = {id(leaf): _version(leaf) for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)}
         result = func(*args, **kwargs)
         results = [leaf for leaf in leaves(args[0] if name == "setitem" else result) if isinstance(leaf, Tensor)]
-        if not results or versions.get(id(results[0])) == results[0]._version:  # unchanged, as by an idle dropout
+        if not results or versions.get(id(results[0])) == _version(results[0]):  # unchanged, as by an idle dropout
             return result
         made = _operators(name, func, op_args, op_kwargs, results)
         made = made or [Op("unknown", inputs, {"function": name}) for _ in results]

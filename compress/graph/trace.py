@@ -107,6 +107,8 @@ def trace(
     """
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise UserError("This model cannot be traced: it holds TorchScript. Pass the Python module it was made from.")
+    if any("_orig_mod" in dict(module.named_children()) for module in model.modules()):
+        raise UserError("This model cannot be traced under torch.compile. Pass the module that it was made from.")
     forward = getattr(model, "training_outputs", model) if training_outputs else model
     with evaluating(model):
         example = example.clone()

@@ -91,7 +91,8 @@ def rebuild(card: Card) -> nn.Module:
     assert card.source and card.preprocess and is_rebuildable(card)
     model, _ = _build(card.source, card.preprocess.size, card.preprocess.channels, pretrained=False)
     set_card(model, Card(source=card.source, task=card.task, preprocess=card.preprocess))
-    return model.eval()
+    model.eval()
+    return model
 
 
 def _default_form(name: str, size: Size | None, pretrained: bool) -> str | None:
@@ -178,4 +179,5 @@ def create(
     update_card(model, preprocess=normalised(preprocess_of(model), channels, mean, std))
     if not is_rebuildable(card_of(model)):
         set_card(model, with_task(card_of(model), model))
-    return model.eval()
+    model.eval()
+    return model

@@ -86,6 +86,7 @@ def _takes_any_batch(model: OnnxModel, images: Tensor) -> bool:
         found = leaves(model(torch.cat([images, images[:1]])))
     except NOT_COVERED:
         return False
+    wanted = [own[None] if own.ndim < other.ndim else own for own, other in zip(wanted, found, strict=True)]  # squeezed
     extended = [
         own if own.shape == other.shape else torch.cat([own, own[:1]]) for own, other in zip(wanted, found, strict=True)
     ]

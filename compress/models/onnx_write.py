@@ -4,14 +4,18 @@ import io
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import onnx
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from compress.blocks import resampling
 from compress.blocks.layers import shuffle
 from compress.card import card_of
 from compress.errors import UserError, first_line
@@ -21,6 +25,8 @@ from compress.outputs import leaves, names
 
 OPSET = 17
 INPUT = "images"
+ADAPTIVE_POOLS = F.adaptive_avg_pool2d, F.adaptive_max_pool2d
+OTHER_MODES = "area", "nearest-exact"  # of resizing, than those that the exporter has
 
 
 def _conv2d(
@@ -38,7 +44,7 @@ def _conv2d(
         rows, columns = (gap * (int(side) - 1) for gap, side in zip(gaps, weight.shape[2:], strict=True))
         padding = rows // 2, columns // 2
         if rows % 2 or columns % 2:  # PyTorch puts the odd one at the end
-            input = nn.functional.pad(input, (0, columns % 2, 0, rows % 2))
+            input = F.pad(input, (0, columns % 2, 0, rows % 2))
     return torch.conv2d(input, weight, bias, stride, padding, dilation, groups)
 
 
@@ -54,6 +60,10 @@ class _Rewrites(TorchFunctionMode):
             func = shuffle
         elif func is torch.conv2d:
             func = _conv2d
+        elif func in ADAPTIVE_POOLS and args[0].ndim == 4 and not resampling.has_even_windows(*args[:2]):
+            func = partial(resampling.adaptive_pool, func is F.adaptive_avg_pool2d)
+        elif func is F.interpolate and args[0].ndim == 4 and (kwargs["mode"] in OTHER_MODES or kwargs["antialias"]):
+            func = resampling.interpolate
         elif func in (Tensor.view, Tensor.reshape, torch.reshape) and len(args) > 1:
             # In x.view(len(x), -1) the batch size is a plain number, which would be written into the file.
             x, sizes = args[0], args[1] if isinstance(args[1], tuple | list) else args[1:]
@@ -80,9 +90,11 @@ def to_onnx(
     options: dict[str, Any] = {"input_names": [INPUT], "output_names": names(outputs), "dynamic_axes": axes}
     options |= {"dynamo": False, "opset_version": OPSET, "do_constant_folding": fold}
     rewrites = _Rewrites(len(example) if any_batch else None)
+    inner = model.module if isinstance(model, nn.DataParallel) else model  # the exporter refuses the wrapper
+    quiet = patch("torch._C._jit_onnx_log", create=True)  # no option stops a failure from printing the whole graph
     try:
-        with torch.no_grad(), warnings.catch_warnings(action="ignore"), rewrites, _flattened(model):
-            torch.onnx.export(model, (example.clone(),), buffer, **options)  # type: ignore[arg-type]
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"), quiet, rewrites, _flattened(inner):
+            torch.onnx.export(inner, (example.clone(),), buffer, **options)  # type: ignore[arg-type]
     except RuntimeError as error:
         raise UserError(f"This model cannot be exported to ONNX: {first_line(error)}.") from error
     proto = onnx.load_from_string(buffer.getvalue())

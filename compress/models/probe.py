@@ -19,8 +19,9 @@ def run_once(model: nn.Module, images: Tensor) -> Any:
     """In eval mode, without gradients. Each module's own mode is put back afterwards."""
     modes = {module: module.training for module in model.modules()}
     try:
+        model.eval()
         with torch.no_grad():
-            return model.eval()(like_weights(model, images))
+            return model(like_weights(model, images).clone())  # a model may normalise its input in place
     except UserError:
         raise
     except (RuntimeError, TypeError, ValueError, LookupError, AssertionError) as error:

@@ -42,7 +42,7 @@ class Runtime(NamedTuple):
         if sys.platform in self.not_on:
             return f"does not run on {sys.platform}"
         missing = next((name for name in (self.library, *self.builders) if not find_spec(name)), None)
-        remedy = f" (pip install 'pointwise-compress[{self.extra}]')" if self.extra else ""
+        remedy = f" (in a clone, pip install '.[{self.extra}]')" if self.extra else ""
         return missing and f"needs {missing}, which is not installed{remedy}"
 
 

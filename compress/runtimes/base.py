@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from compress.card import card_of, update_card
 from compress.errors import UserError
-from compress.graph.copying import copy_model
+from compress.graph.copying import float_copy
 from compress.graph.trace import check_runs
 from compress.machine import instruction_sets
 from compress.outputs import leaves, map_leaves, rebuild
@@ -38,7 +38,7 @@ class Compiled:
         return self.engine.precision
 
     def __call__(self, images: Any) -> Any:
-        images, size = np.asarray(images), self.shape[0]
+        images, size = images.numpy(force=True) if isinstance(images, Tensor) else np.asarray(images), self.shape[0]
         if images.shape[1:] != self.shape[1:] or not len(images) or images.dtype.kind != "f":
             raise UserError(
                 f"This model was compiled for N×{'×'.join(map(str, self.shape[1:]))} preprocessed floats, not "
@@ -82,9 +82,9 @@ class Job:
         if self.threads < 1:
             raise UserError(f"threads must be at least 1, not {self.threads}.")
         self.given = self.model
-        self.model = copy_model(self.model).to("cpu", torch.float32, memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
+        self.model = float_copy(self.model).to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
         self.example = torch.as_tensor(self.example).detach().to("cpu", torch.float32).contiguous()
-        for value in self.model.state_dict().values():
+        for value in (*self.model.parameters(), *self.model.buffers()):
             if value.is_floating_point():
                 value.masked_fill_(value.abs() < TINY, 0)
         self.outputs = map_leaves(lambda leaf: leaf.detach().numpy(), check_runs(self.model, self.example.clone()))

@@ -2,8 +2,9 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -14,8 +15,8 @@ from compress.card import Card, card_of, example_for, set_card
 from compress.console import say
 from compress.errors import UserError, first_line
 from compress.files import check_free, staged, validate, write_bytes
-from compress.graph.copying import copy_model
-from compress.methods import edits
+from compress.graph.copying import copy_model, float_copy
+from compress.methods import edits, stack_batches
 from compress.models import is_onnx, is_rebuildable, rebuild, runs_user_code
 from compress.models.channels import Values
 from compress.models.classes import LARGEST_PROBE, check_class_names, with_task
@@ -39,7 +40,7 @@ def _needs_graph(card: Card) -> bool:
 
 
 def _plain_copy(model: nn.Module, card: Card) -> nn.Module:
-    twin = copy_model(model).cpu().float().eval()
+    twin = float_copy(model)
     set_card(twin, card)
     return twin
 
@@ -107,7 +108,7 @@ def save(
     mean: Values | None = None,
     std: Values | None = None,
     example: Tensor | None = None,
-    calibration: Tensor | None = None,
+    calibration: Iterable[Any] | None = None,
 ) -> None:
     """Write a model folder, whole or not at all. A path that already holds something is refused.
 
@@ -119,12 +120,13 @@ def save(
     card = validate(Card, dict(card_of(model)) | changes | names, "The model to save")
     card = with_task(card, model)
     check_class_names(model, card, "The model to save")
+    images = None if calibration is None else stack_batches(calibration, example_for(_plain_copy(model, card)))
     with staged(Path(path)) as scratch:
         _write(model, card, scratch, graph=True)
         if is_rebuildable(card) and not _reopens_alike(model, card, scratch):
             _write(model, card.model_copy(update={"source": None}), scratch, graph=True)
-        if calibration is not None:
-            write_calibration(calibration, scratch)
+        if images is not None:
+            write_calibration(images, scratch)
 
 
 @contextlib.contextmanager
@@ -199,4 +201,5 @@ def load(path: str | Path, base: nn.Module | None = None, *, trust_code: bool = 
     check_class_names(model, card, path / CARD)
     if not is_rebuildable(card):
         set_card(model, with_task(card_of(model), model))
-    return model.eval()
+    model.eval()
+    return model

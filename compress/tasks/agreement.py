@@ -85,6 +85,8 @@ class Agreement:
                 f"The model returns {shapes_of(found)} and the original returns {shapes_of(wanted)}, so neither can "
                 "stand for the other. Use models with the same outputs."
             )
+        if len(_tensors(found)) != len(self.scales):
+            raise UserError("The model returns separate outputs for each image. Stack them, with the batch first.")
         triples = zip(self.scales, _tensors(found), _tensors(wanted), strict=True)
         parts = [scale.sums(own, theirs) for scale, own, theirs in triples]
         images = max(map(len, parts), key=[len(part) for part in parts].count)

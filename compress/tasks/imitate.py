@@ -16,6 +16,7 @@ from compress.data.pixels import Pixels
 from compress.errors import UserError
 from compress.graph.copying import copy_model
 from compress.models.probe import like_weights, run_once
+from compress.outputs import leaves
 from compress.tasks.agreement import Agreement, missed, points
 from compress.tasks.base import BLOCKS, Forward, Scores, Task
 from compress.tasks.recipes import Recipe
@@ -29,6 +30,24 @@ def _set_modes(model: nn.Module, batch_statistics: bool) -> None:
     """In training mode, many detectors and segmenters return other outputs than those that are to be imitated."""
     for module in model.modules():
         module.training = batch_statistics and isinstance(module, BATCH_NORMS)
+
+
+def _overwrites_saved_tensors(model: nn.Module, images: Tensor) -> bool:
+    """A head that decodes only in eval mode was never meant for gradients, and often writes into a sigmoid's result."""
+    _set_modes(model, batch_statistics=False)
+    totals = [output.sum() for output in leaves(model(images.clone())) if output.requires_grad]
+    if not totals:
+        raise UserError(
+            "No gradient reaches this model's outputs, so it cannot be trained. Look for frozen weights, and for "
+            "torch.no_grad(), detach() or argmax() in its forward()."
+        )
+    try:
+        torch.autograd.grad(
+            totals, [weight for weight in model.parameters() if weight.requires_grad], allow_unused=True
+        )
+    except RuntimeError:
+        return True
+    return False
 
 
 @contextlib.contextmanager
@@ -69,6 +88,7 @@ class Imitate(Task):
         if samples and preprocess_of(original) != preprocess:
             self.original_pixels = Pixels.decode([sample.image for sample in samples], preprocess_of(original))
         self.typical = typical[:SCALE_IMAGES]
+        self._needs_copies: bool | None = None  # of what the backward pass reads; known from the first step
         self.agreement = Agreement(run_once(original, self.typical))
 
     @cached_property
@@ -77,7 +97,7 @@ class Imitate(Task):
         """It is low if the original was trained on other kinds of images, whose statistics its weights rely on."""
         twin = copy_model(self.original)
         _set_modes(twin, len(self.typical) > 1)
-        return self.on_typical(twin(like_weights(twin, self.typical)))
+        return self.on_typical(twin(like_weights(twin, self.typical).clone()))
 
     def on_typical(self, outputs: Any) -> float:
         """The agreement of a model's outputs for `typical`."""
@@ -97,8 +117,13 @@ class Imitate(Task):
 
     def loss(self, model: nn.Module, inputs: Tensor, targets: None, recipe: Recipe, teacher: Any) -> Tensor:
         frozen = card_of(model).trained != "none" and self._on_batch_statistics < LEAST_ON_BATCH_STATISTICS
+        if self._needs_copies is None:
+            self._needs_copies = _overwrites_saved_tensors(model, inputs[:1])
         _set_modes(model, len(inputs) > 1 and not frozen)
-        return missed(self.agreement.sums(model(inputs), teacher)).mean()
+        copies = torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda saved: saved)
+        with copies if self._needs_copies else contextlib.nullcontext():
+            outputs = model(inputs)
+        return missed(self.agreement.sums(outputs, teacher)).mean()
 
     def predict_batch(self, forward: Forward, inputs: Tensor, indices: Tensor) -> Tensor:
         wanted = run_once(self.original, self.original_pixels.inputs(indices).contiguous())

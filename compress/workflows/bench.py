@@ -4,17 +4,16 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from compress.card import card_of, preprocess_of, set_card
-from compress.data.batches import images_in
+from compress.card import card_of, example_for, preprocess_of, set_card
 from compress.errors import UserError
 from compress.files import check_free, validate
-from compress.graph.copying import copy_model
+from compress.graph.copying import float_copy
 from compress.measure.corpus import Corpus
 from compress.measure.entries import describe
 from compress.measure.latency import TimingConfig, result_of, time_models
+from compress.methods import stack_batches
 from compress.models.classes import with_task
 from compress.store import results
 from compress.store.own_input import input_of
@@ -31,7 +30,7 @@ def measure(
 
 def _with_input(model: nn.Module, example: Tensor | None) -> nn.Module:
     """A copy whose card gives its input and its task. A model that was resized keeps its own size."""
-    card, twin = card_of(model), copy_model(model).cpu().float().eval()
+    card, twin = card_of(model), float_copy(model)
     if example is None or any(edit.edit == "resize" for edit in card.edits):
         preprocess = preprocess_of(model)
     else:
@@ -68,11 +67,8 @@ def bench(
         if corpus and card_of(model).trained == "all":
             name_classes(model, corpus.dataset, retrain=False)
     if calibration is not None and "int8" in config.precisions:
-        first = preprocess_of(next(iter(copies.values())))
-        batches = [images_in(each, (first.channels, *first.size)) for each in calibration]
-        if not batches:
-            raise UserError("calibration yields no batches. Give some of your training images.")
-        images = torch.cat(batches).cpu()
+        first = next(iter(copies.values()))
+        images = stack_batches(calibration, example_for(first))
     result = measure(copies, config, corpus, images)
     if out is not None:
         results.write(Path(out), result)

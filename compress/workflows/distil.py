@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from compress.card import IMITATE, card_of, default_preprocess, preprocess_of, set_card, update_card
 from compress.data.batches import images_in
 from compress.errors import UserError
-from compress.graph.copying import copy_model
+from compress.graph.copying import float_copy
 from compress.models.probe import run_once
 from compress.tasks import recipe_for
 from compress.tasks.imitate import SCALE_IMAGES, Imitate, unless_worse
@@ -65,8 +65,10 @@ def distil(
     exact = None if learning_rate is None else 1
     recipe = recipe_for(IMITATE, epochs=epochs, learning_rate=learning_rate, tuning_rate=exact)
     batches: Any = loader if _has_length(loader) else list(loader)
-    student, teacher = (copy_model(each).cpu().float().eval() for each in (model, original))
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+        student, teacher = float_copy(model), float_copy(original)
+        if not any(weight.requires_grad for weight in original.parameters()):  # frozen to teach, and then swapped
+            student.requires_grad_()
         typical = _first_images(batches, teacher if card_of(teacher).preprocess else student)
         size = typical.shape[2], typical.shape[3]
         for each in (student, teacher):

@@ -174,3 +174,79 @@ def test_a_narrow_network_takes_one_channel(cli):
             cli("inspect", model, "--size", 32, "--channels", channels, "--width", 0.25)["layers"][0]["inputs"]
             == channels
         )
+
+
+class Written(nn.Module):
+    """As detectors are often written: in place, and with a train() that returns nothing."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 4, 1))
+
+    def train(self, mode=True):
+        super().train(mode)
+
+    def forward(self, x):
+        x -= 0.5
+        decoded = self.body(x).sigmoid()
+        decoded[:, :2] *= 8
+        return decoded
+
+
+def test_a_frozen_model_that_writes_in_place_is_distilled_and_its_inputs_are_left_alone():
+    model, inputs = Written().requires_grad_(False), torch.randn(16, 1, 8, 8)
+    given = inputs.clone()
+    pruned = compress.swap(model, "l1", given[:1], macs=0.5)
+    with torch.inference_mode():
+        small = compress.distil(pruned, model, given.split(4), epochs=5, learning_rate=0.01)
+    compress.export(small, "small.onnx", given[:1])
+    compress.save(small, "small", calibration=given.split(4))
+    assert torch.equal(given, inputs)
+    found, before, wanted = (each(inputs.clone()).detach() for each in (compress.load("small"), pruned, model))
+    assert (found - wanted).square().mean() < 0.5 * (before - wanted).square().mean()
+
+
+class Ending(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.conv, self.function = nn.Conv2d(3, 4, 1), function
+
+    def forward(self, x):
+        return self.function(self.conv(x))
+
+
+@pytest.mark.parametrize(("ending", "cause"), [(torch.detach, "No gradient"), (list, "for each image")])
+def test_outputs_that_cannot_be_learnt_are_refused(ending, cause):
+    with pytest.raises(compress.UserError, match=cause):
+        compress.distil(Ending(ending), Ending(ending), [torch.randn(2, 3, 4, 4)] * 2, epochs=1)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        nn.AdaptiveAvgPool2d(7),
+        nn.AdaptiveMaxPool2d((4, None)),
+        nn.Upsample(scale_factor=1.5, mode="nearest-exact"),
+        lambda x: nn.functional.interpolate(x, (x.shape[2] // 2, 3), mode="bilinear", antialias=True),
+        lambda x: x.mean((2, 3)).squeeze(),
+        lambda x: x[:, 0].mean((1, 2)).squeeze(),
+    ],
+)
+def test_what_the_exporter_lacks_is_saved_and_reopens_for_any_batch(ending):
+    with torch.inference_mode():
+        model, inputs = nn.DataParallel(Ending(ending)), torch.randn(3, 3, 6, 10)
+    compress.save(model, "own", example=inputs[:1])
+    with torch.no_grad():
+        assert error(compress.load("own")(inputs), model(inputs)) < 1e-5
+
+
+def test_a_failed_export_prints_nothing(capfd):
+    with pytest.raises(compress.UserError, match="rot90"):
+        compress.export(Ending(lambda x: x.rot90(1, (2, 3))), "own.onnx", torch.randn(1, 3, 4, 4))
+    assert not capfd.readouterr().out
+
+
+def test_a_mask_is_not_taken_for_an_image():
+    image, mask = torch.randn(1, 4, 6), torch.zeros(1, 4, 6)
+    assert torch.equal(images_in((image, mask)), image[None])
+    assert torch.equal(images_in({"mask": mask.expand(2, 4, 6), "image": torch.stack([image, image])})[1], image)
