@@ -1,18 +1,21 @@
 """A model's outputs: one tensor, or tuples, lists, dicts and dataclasses of them, nested to any depth.
 
 The tensors or arrays are its leaves, in the order written. Other values, such as None, stay as they are.
+The arguments of a call nest in the same way, and `kind` names the class of their leaves.
 """
 
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import UnionType
 from typing import Any
 
 Keys = tuple[object, ...]  # the way from the outermost container to a leaf
+Kind = type | UnionType | None
 
 
-def _is_leaf(value: object) -> bool:
-    return hasattr(value, "shape") and hasattr(value, "dtype")
+def _is_leaf(value: object, kind: Kind) -> bool:
+    return isinstance(value, kind) if kind else hasattr(value, "shape") and hasattr(value, "dtype")
 
 
 def _children(value: Any) -> list[tuple[Any, Any]]:
@@ -25,22 +28,23 @@ def _children(value: Any) -> list[tuple[Any, Any]]:
     return []
 
 
-def _walk(outputs: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
-    if _is_leaf(outputs):
+def _walk(outputs: Any, kind: Kind = None, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    if _is_leaf(outputs, kind):
         yield keys, outputs
-    for key, child in _children(outputs):
-        yield from _walk(child, (*keys, key))
+    else:
+        for key, child in _children(outputs):
+            yield from _walk(child, kind, (*keys, key))
 
 
-def leaves(outputs: Any) -> list[Any]:
-    return [leaf for _, leaf in _walk(outputs)]
+def leaves(outputs: Any, kind: Kind = None) -> list[Any]:
+    return [leaf for _, leaf in _walk(outputs, kind)]
 
 
-def map_leaves(function: Callable[[Any], Any], outputs: Any) -> Any:
+def map_leaves(function: Callable[[Any], Any], outputs: Any, kind: Kind = None) -> Any:
     """The same containers, holding `function` of each leaf."""
-    if _is_leaf(outputs):
+    if _is_leaf(outputs, kind):
         return function(outputs)
-    children = {key: map_leaves(function, child) for key, child in _children(outputs)}
+    children = {key: map_leaves(function, child, kind) for key, child in _children(outputs)}
     if not children:
         return outputs
     if hasattr(outputs, "_fields"):  # a named tuple

@@ -10,9 +10,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from compress.errors import UserError
-from compress.graph.arguments import leaves, map_leaves
 from compress.graph.ops import Op
 from compress.graph.rules import RULES, moves
+from compress.outputs import leaves, map_leaves
 
 Observer = Callable[[Op, Tensor], None]  # gets each layer that has weights, and its input as the layer saw it
 STOP_SOONER = "If it ends in a threshold or non-maximum suppression, pass a module that stops before that."
@@ -90,9 +90,9 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         full_name, kwargs = _name_of(func), kwargs or {}
         name = full_name.strip("_")
-        op_args, op_kwargs = map_leaves(self.resolve, (args, kwargs))
+        op_args, op_kwargs = map_leaves(self.resolve, (args, kwargs), Tensor)
         operands = op_args[:1] if name in SHAPED_BY_SECOND else (op_args, op_kwargs)
-        inputs = [leaf for leaf in leaves(operands) if isinstance(leaf, Op)]
+        inputs = leaves(operands, Op)
         if not inputs or name in MAKE_CONSTANTS:
             return func(*args, **kwargs)
         if full_name in READS_VALUES:
@@ -102,9 +102,9 @@ class Recorder(TorchFunctionMode):
             )
         if _overwrites_first(full_name) and isinstance(op_args[0], Tensor):  # a constant, whose old values matter
             op_args = (op_args[0].clone(), *op_args[1:])
-        versions = {id(leaf): _version(leaf) for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)}
+        versions = {id(leaf): _version(leaf) for leaf in leaves((args, kwargs), Tensor)}
         result = func(*args, **kwargs)
-        results = [leaf for leaf in leaves(args[0] if name == "setitem" else result) if isinstance(leaf, Tensor)]
+        results = leaves(args[0] if name == "setitem" else result, Tensor)
         if not results or versions.get(id(results[0])) == _version(results[0]):  # unchanged, as by an idle dropout
             return result
         made = _operators(name, func, op_args, op_kwargs, results)

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from compress.graph.arguments import leaves, map_leaves
 from compress.graph.ops import Op
 from compress.graph.rules.base import constant, rule
+from compress.outputs import leaves, map_leaves
 
 RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"}
 TRANSPOSES = {"permute", "transpose", "movedim", "moveaxis", "swapaxes", "t", "T", "mT"}
@@ -109,7 +109,7 @@ def _constant_pad(input: Op, pad: Sequence[int], mode: str = "constant", value: 
 
 def _is_indexed_by_values(name: str, args: Any) -> bool:
     place = {"getitem": 1, "setitem": 1, "index_select": 2}.get(name)
-    return place is not None and any(isinstance(leaf, Op) for leaf in leaves(args[place : place + 1]))
+    return place is not None and bool(leaves(args[place : place + 1], Op))
 
 
 def moved(name: str, func: Callable[..., Any], args: Any, kwargs: Any, results: int) -> list[Op] | None:
@@ -124,12 +124,12 @@ def moved(name: str, func: Callable[..., Any], args: Any, kwargs: Any, results: 
     def as_operand(leaf: Any) -> Any:
         return constant(leaf) if isinstance(leaf, Tensor) and leaf.is_floating_point() else leaf
 
-    call = map_leaves(as_operand, (args, kwargs))
-    inputs = [leaf for leaf in leaves(call) if isinstance(leaf, Op)]
+    call = map_leaves(as_operand, (args, kwargs), Op | Tensor)
+    inputs = leaves(call, Op)
 
     def run(*tensors: Tensor) -> list[Tensor]:
         waiting = iter([tensor.clone() for tensor in tensors] if name == "setitem" else tensors)
-        own_args, own_kwargs = map_leaves(lambda leaf: next(waiting) if isinstance(leaf, Op) else leaf, call)
+        own_args, own_kwargs = map_leaves(lambda _: next(waiting), call, Op)
         result = func(*own_args, **own_kwargs)
         return leaves(own_args[0] if name == "setitem" else result)
 
