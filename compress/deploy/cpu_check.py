@@ -6,9 +6,10 @@ from compress.runtimes.native.targets import Target
 
 # CPUID's bits by (leaf, subleaf, register), from Intel's manual. A feature of Halide's brings in a whole CPU's.
 _BASIC, _EXTENDED, _MORE, _NEWEST = (1, 0, "ecx"), (7, 0, "ebx"), (7, 0, "ecx"), (7, 1, "eax")
-_VNNI = {_MORE: (11,)}
-_ICE_LAKE = {_EXTENDED: (21,), _MORE: (1, 6, 8, 11, 12, 14)}  # IFMA; VBMI, VBMI2, GFNI, VNNI, BITALG, VPOPCNTDQ
-_CPUID: dict[str, dict[tuple[int, int, str], tuple[int, ...]]] = {
+_Bits = dict[tuple[int, int, str], tuple[int, ...]]
+_VNNI: _Bits = {_MORE: (11,)}
+_ICE_LAKE: _Bits = {_EXTENDED: (21,), _MORE: (1, 6, 8, 11, 12, 14)}  # IFMA; VBMI, VBMI2, GFNI, VNNI, BITALG, VPOPCNTDQ
+_CPUID: dict[str, _Bits] = {
     "sse41": {_BASIC: (19,)},
     "avx": {_BASIC: (27, 28)},  # with OSXSAVE
     "f16c": {_BASIC: (29,)},
@@ -32,7 +33,7 @@ def cpu_needs(target: Target) -> dict[str, Any]:
         is_linux = target.system in ("linux", "android")
         return {"hardware_capabilities": _HWCAP_ASIMDDP if is_linux and "arm_dot_prod" in features else 0}
     masks: dict[tuple[int, int], dict[str, int]] = {}
-    for needs in (*(_CPUID.get(feature, {}) for feature in features), _VNNI if target.cpu else {}):
+    for needs in [_CPUID[feature] for feature in features if feature in _CPUID] + [_VNNI] * bool(target.cpu):
         for (leaf, subleaf, register), bits in needs.items():
             registers = masks.setdefault((leaf, subleaf), {"eax": 0, "ebx": 0, "ecx": 0})
             registers[register] |= sum(1 << bit for bit in bits)

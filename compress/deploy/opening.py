@@ -34,7 +34,7 @@ def _model(path: Path, runtime: str, engine: str, file: Path, facts: dict[str, A
         raise UserError(f"{path} was exported with no preprocessing on record, so its input is not known.")
     shape = int(facts.get("batch", 1)), card.preprocess.channels, *card.preprocess.size
     artefact = Artefact(engine, str(file), shape, int(facts.get("threads", 1)))
-    counts = TypeAdapter(Counts).validate_python(facts.get("counts") or Counts(0, 0, {}, ("all",)))
+    counts = TypeAdapter(Counts).validate_python(facts.get("counts") or Counts(0, 0, {}, ("every one",)))
     model = ExportedModel(runtime, artefact, runtimes.files_of(artefact), counts, bool(facts.get("decoded")))
     trained: Trained = TypeAdapter(Trained).validate_python(facts.get("trained", "all"))
     known = {"source": Source(name=path.resolve().name), "trained": trained, "precision": model.precision}

@@ -39,7 +39,7 @@ def _logit(score: float) -> float:
 
 def _local_maxima(logits: np.ndarray, least: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The plane, row and column of each value above `least` that none of its 8 neighbours exceeds."""
-    plane, y = (logits > least).any(axis=2).nonzero()  # in use, few rows hold anything
+    plane, y = np.nonzero((logits > least).any(axis=2))  # in use, few rows hold anything
     rows = logits[plane, y]
     above, below = logits[plane, np.maximum(y - 1, 0)], logits[plane, np.minimum(y + 1, logits.shape[1] - 1)]
     columns = np.maximum(above, below)
