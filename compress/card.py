@@ -133,6 +133,16 @@ class Card(Record):
     methods: tuple[Annotated[str, Field(pattern=r"^[\w-]{1,64}$")], ...] = ()
     edits: tuple[Annotated[SerializeAsAny[Edit], BeforeValidator(Edit.of_its_kind)], ...] = ()
 
+    @field_validator("class_names", mode="before")
+    @classmethod
+    def _in_order(cls, names: Any) -> Any:
+        """A dict may give each output's number its name, as detectors keep them."""
+        if isinstance(names, dict) and set(names) == set(range(len(names))):
+            return [names[number] for number in range(len(names))]
+        if isinstance(names, dict | set | frozenset):
+            raise ValueError("give a list, in the order of the outputs")
+        return names
+
     @field_validator("class_names")
     @classmethod
     def _named_once(cls, names: tuple[str, ...] | None) -> tuple[str, ...] | None:

@@ -177,7 +177,7 @@ def time_models(
                 else:
                     built.append((slot, artefact))
         if not built:
-            raise Unsupported(slots[0]["skipped"])
+            raise Unsupported(" ".join(dict.fromkeys(slot["skipped"] for slot in slots)))
         environment = {"ONEDNN_MAX_CPU_ISA": "AVX2"} if config.avx2 else {}
         watch = partial(progress, description="Timing")
         answers = session.measure([artefact for _, artefact in built], config.seconds, environment, watch)

@@ -82,7 +82,7 @@ class Job:
         if self.threads < 1:
             raise UserError(f"threads must be at least 1, not {self.threads}.")
         self.given = self.model
-        self.model = float_copy(self.model).to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        self.model = float_copy(self.model).to(memory_format=torch.contiguous_format)
         self.example = torch.as_tensor(self.example).detach().to("cpu", torch.float32).contiguous()
         for value in (*self.model.parameters(), *self.model.buffers()):
             if value.is_floating_point():

@@ -250,3 +250,18 @@ def test_a_mask_is_not_taken_for_an_image():
     image, mask = torch.randn(1, 4, 6), torch.zeros(1, 4, 6)
     assert torch.equal(images_in((image, mask)), image[None])
     assert torch.equal(images_in({"mask": mask.expand(2, 4, 6), "image": torch.stack([image, image])})[1], image)
+
+
+def test_class_names_need_an_order():
+    model, example = Ending(lambda x: x[:, :2].mean((2, 3))), torch.randn(1, 3, 4, 4)
+    compress.save(model, "numbered", example=example, class_names={1: "ant", 0: "bee"})
+    assert card_of(compress.load("numbered")).class_names == ("bee", "ant")
+    with pytest.raises(compress.UserError, match="in the order of the outputs"):
+        compress.save(model, "unordered", example=example, class_names={"ant", "bee"})
+
+
+@needs_native
+def test_if_no_runtime_takes_a_model_each_gives_its_reason():
+    model = Ending(lambda x: x.rot90(1, (2, 3)))
+    with pytest.raises(compress.UserError, match=r"native runtime.*exported to ONNX"):
+        compress.bench({"turned": model}, torch.randn(1, 3, 4, 4), runtimes=["native", "onnxruntime"])
