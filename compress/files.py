@@ -127,6 +127,8 @@ def validate(schema: type[M], content: Any, origin: Path | str) -> M:
         if fault["type"] == "extra_forbidden":
             layout = schema.model_json_schema()
             keys = [key for part in (layout, *layout.get("$defs", {}).values()) for key in part.get("properties", ())]
-            raise UserError(f"{origin}: unknown key '{key}'.{suggestion(str(fault['loc'][-1]), keys)}") from error
+            name = str(fault["loc"][-1])
+            hint = " It belongs in another table." if name in keys else suggestion(name, keys)
+            raise UserError(f"{origin}: unknown key '{key}'.{hint}") from error
         cause = first_line(fault["ctx"]["error"]) if fault["type"] == "value_error" else fault["msg"]
         raise UserError(f"{origin}: {key + ': ' if key else ''}{cause}.") from error

@@ -1,5 +1,6 @@
 """A model in a format that needs nothing of this package."""
 
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
@@ -112,6 +113,8 @@ def export(
     of preprocessed training images. `target` and `threads` are for the formats "c" and "python", and `name` for "c".
     `decode` gives a detector's graph its boxes as a second output. `class_names`, `mean` and `std` are as in `save`.
     """
+    if not isinstance(out, str | os.PathLike):
+        raise UserError("export takes the path before the example: compress.export(model, path, example).")
     runtime, _, write_graph = FORMATS[check_choice("format", format, FORMATS)]
     runtimes.check_settings([], [precision], calibration is not None)
     runtimes.require(runtime)

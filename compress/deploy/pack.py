@@ -82,7 +82,8 @@ def write_pack(
             job = bench.job(model, Path(folder, f"model{number}"), corpus).changed(portable=True)
             for runtime, precision in bench.pairs():
                 timing, title = bench.slot(name, runtime, precision), printable(f"{name}, {runtime}, {precision}")
-                slots.append(slot := {"timing": timing, "title": title, "builds": list[Any]()})
+                slot: dict[str, Any] = {"timing": timing, "title": title, "builds": []}
+                slots.append(slot)
                 try:
                     slot["builds"] = _builds(job, runtime, precision, targets, pack)
                 except Unsupported as error:

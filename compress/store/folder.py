@@ -114,6 +114,8 @@ def save(
 
     The folder records the other arguments, and `model` is left as it is. `example` gives the input's size and channels.
     """
+    if not isinstance(model, nn.Module):
+        raise UserError(f"save takes the module itself, and not a {type(model).__name__}.")
     check_free(Path(path))
     changes = {"preprocess": input_of(model, example, mean, std)}
     names = {} if class_names is None else {"class_names": class_names}

@@ -265,3 +265,11 @@ def test_if_no_runtime_takes_a_model_each_gives_its_reason():
     model = Ending(lambda x: x.rot90(1, (2, 3)))
     with pytest.raises(compress.UserError, match=r"native runtime.*exported to ONNX"):
         compress.bench({"turned": model}, torch.randn(1, 3, 4, 4), runtimes=["native", "onnxruntime"])
+
+
+def test_the_habits_of_pytorchs_own_functions_get_a_message():
+    model, example = Ending(torch.relu), torch.randn(1, 3, 4, 4)
+    with pytest.raises(compress.UserError, match="path before the example"):
+        compress.export(model, example, "own.onnx")
+    with pytest.raises(compress.UserError, match="the module itself"):
+        compress.save(model.state_dict(), "own")
