@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from compress.graph.copying import copy_model, tensors_in
+from compress.graph.copying import copy_model
 from compress.graph.trace import check_runs, evaluating, example_like
 from compress.outputs import leaves
 
@@ -48,7 +48,7 @@ class _Outputs(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = func.overloadpacket.__name__
-        self.elements[name.strip("_")] += sum(tensor.numel() for tensor in tensors_in(result)[:1])
+        self.elements[name.strip("_")] += sum(tensor.numel() for tensor in leaves(result)[:1])
         known = func.is_view or torch.Tag.pointwise in func.tags or set(name.split("_")) & set(WITHOUT_MACS.split())
         if not known:
             self.might_multiply.add(name)

@@ -15,7 +15,7 @@ from compress.card import IMITATE, card_of, default_preprocess, preprocess_of, u
 from compress.data.batches import images_in
 from compress.errors import UserError
 from compress.files import validate
-from compress.graph.copying import copy_model
+from compress.graph.copying import float_copy
 from compress.graph.trace import example_like
 from compress.measure.corpus import CALIBRATION_PIXELS, MOST_CALIBRATION
 from compress.methods.edits.resize import reduced
@@ -80,7 +80,7 @@ class OwnSubject(Subject):
     def __post_init__(self) -> None:
         self.metric = "score" if self.evaluate else "agreement"
         self.damage = task_of(self.original).damage
-        self._agreement = Agreement(run_once(self.original, self.training[:SCALE_IMAGES].clone()))
+        self._agreement = Agreement(run_once(self.original, self.training[:SCALE_IMAGES]))
 
     def images(self) -> Tensor:
         most = min(MOST_CALIBRATION, max(BATCH, CALIBRATION_PIXELS // self.training[0, 0].numel()))
@@ -95,7 +95,7 @@ class OwnSubject(Subject):
     def score(self, model: nn.Module, forward: Forward) -> tuple[float, list[float]]:
         if self.evaluate is None:
             return points(self._agreement.sums(outputs_for(forward, self.val_images(model)), self.wanted)), []
-        given = copy_model(model).to(self.device).eval()
+        given = float_copy(model).to(self.device)
         if forward is not model:
             given.forward = lambda x: map_leaves(lambda leaf: torch.from_numpy(leaf).to(x), forward(x.detach().cpu()))
         returned = self.evaluate(given)
@@ -107,8 +107,9 @@ class OwnSubject(Subject):
 
     def train(self, model: nn.Module, epochs: int, round_number: int, title: str, checkpoint: Path) -> None:
         if self.finetune:
+            model.to(self.device).train()
             with torch.enable_grad():
-                self.finetune(model.to(self.device).train())
+                self.finetune(model)
             model.cpu().zero_grad()
         else:
             seed = 1000 * self.seed + round_number
@@ -150,7 +151,7 @@ def search(
     if max_loss is not None and card_of(model).trained == "none":
         raise UserError("This model's weights are random, so it has no accuracy to keep. Train it first.")
     original, (channels, height, width) = (
-        copy_model(model).cpu().float().eval(),
+        float_copy(model),
         example_like(model, example).shape[-3:],
     )
     preprocess = card_of(model).preprocess or default_preprocess((height, width), channels)

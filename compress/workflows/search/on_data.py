@@ -75,7 +75,8 @@ def search_on_data(
     device: str = "auto",
 ) -> Answer:
     """On the first of `bench`'s runtimes. `claim` gives the folder to write, beside which unfinished work is kept."""
-    prepare_to_train(original.eval(), corpus, config.seed)
+    original.eval()
+    prepare_to_train(original, corpus, config.seed)
     if goal.max_loss is not None and card_of(original).trained != "all":
         raise UserError(
             f"{card_of(original).title} is not trained on {corpus.dataset.name}, so it has no accuracy to keep. "

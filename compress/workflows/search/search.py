@@ -11,7 +11,7 @@ from torch import nn
 from compress.card import Record, card_of, example_for, update_card
 from compress.console import say
 from compress.errors import UserError
-from compress.graph.copying import copy_model
+from compress.graph.copying import float_copy
 from compress.methods.plan import Plan, Step, apply_plan
 from compress.runtimes import RUNTIMES
 from compress.workflows.search import costs
@@ -131,7 +131,7 @@ class Search:
 
     def _trained(self, model: nn.Module, name: str, title: str, epochs: int, round_number: int) -> nn.Module:
         self.subject.train(model, epochs, round_number, title, self.journal.path / f"{name}.checkpoint")
-        return model.eval()
+        return model
 
     def _rounds(self, steps: list[Step], precision: str) -> Iterator[Trial]:
         """Train a plan for as long as the caller asks for more, and it pays."""
@@ -265,7 +265,7 @@ class Search:
 
     def model_of(self, trial: Trial) -> nn.Module:
         """Its card records the precision and runtime that it was chosen for."""
-        model = self.journal.load(trial.stored_as) if trial.stored_as else copy_model(self.subject.original).eval()
+        model = self.journal.load(trial.stored_as) if trial.stored_as else float_copy(self.subject.original)
         names = card_of(self.subject.original).class_names
         update_card(model, precision=trial.precision, runtime=self.meter.runtime, class_names=names)
         return model

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from compress.card import example_for
 from compress.console import progress
 from compress.errors import UserError
-from compress.graph.copying import copy_model
+from compress.graph.copying import float_copy
 from compress.graph.residuals import is_within
 from compress.graph.trace import Graph, trace
 from compress.methods.budget import to_width
@@ -53,7 +53,7 @@ class Survey:
 
     @cached_property
     def editor(self) -> Editor:
-        return Editor(copy_model(self.model).eval(), self.example, images=self.fitting)
+        return Editor(float_copy(self.model), self.example, images=self.fitting)
 
     @cached_property
     def graph(self) -> Graph:

@@ -141,6 +141,10 @@ class TwoMaps(nn.Module):
         self.body = nn.Sequential(ConvUnit(1, 16, 3, act="relu"), Residual(16, 32), Residual(16, 32))
         self.masks, self.depth = nn.Conv2d(16, 2, 1), nn.Conv2d(16, 1, 1)
 
+    def train(self, mode=True):
+        """As in much detector code, it returns nothing."""
+        super().train(mode)
+
     def forward(self, x):
         x = self.body(x)
         return {"masks": self.masks(x), "depth": self.depth(x)}
@@ -148,7 +152,8 @@ class TwoMaps(nn.Module):
 
 def own_search(**options):
     images = torch.randn(40, 1, 8, 8)
-    model = lively(TwoMaps().eval(), images)
+    lively(nn.Sequential(model := TwoMaps()), images)
+    model.eval()
     return model, images, compress.search(model, images[:1], calibration=[images], runtime="torch", **options)
 
 
