@@ -138,6 +138,7 @@ def stack_batches(calibration: Iterable[Any] | None, example: Tensor) -> Tensor 
     return torch.cat(batches)
 
 
+@torch.inference_mode(False)
 def swap(
     model: nn.Module, method: str, example: Tensor, *, calibration: Iterable[Any] | None = None, **options: Any
 ) -> nn.Module:

@@ -108,3 +108,10 @@ def test_a_stored_eps_of_null_means_no_batch_norm():
     model = nn.Sequential(nn.Conv2d(8, 8, 1))
     Replace(layer="0", absorbed=(), block="ghost", arguments={"inputs": 8, "outputs": 8, "eps": None}).apply(model)
     assert set(model[0].main.state_dict()) == {"conv.weight", "conv.bias"}
+
+
+def test_a_swap_works_under_inference_mode():
+    model = lively(mixed(), X)
+    wanted = compress.swap(model, "drop", X[:1], calibration=[X])
+    with torch.inference_mode():
+        assert compress.swap(model, "drop", X[:1].clone(), calibration=[X.clone()])(X).equal(wanted(X))

@@ -117,6 +117,7 @@ class OwnSubject(Subject):
             model.load_state_dict(trained.state_dict())
 
 
+@torch.inference_mode(False)
 def search(
     model: nn.Module,
     example: Tensor,

@@ -217,16 +217,19 @@ class Search:
     def _climb(self, forecasts: list[Forecast], allowance: Allowance, precision: str) -> Iterator[Trial]:
         """Every model that was trained. A plan that gets within the budget leads to a cheaper one, and one that will
         not to a dearer one."""
-        ends, spent, any_within = self._round_ends(), 0, False
+        ends, spent = self._round_ends(), 0
+        best: Trial | None = None  # the fastest within the budget
         damage = FIRST_DAMAGE
         left = [each for each in forecasts if each.share <= WORTH_TRYING]
         for _ in range(TRAINED_PLANS):
-            if not left or (any_within and spent >= EFFORT * ends[-1] and len(ends) > 1):
+            if not left or (best and spent >= EFFORT * ends[-1] and len(ends) > 1):
                 return
             forecast = next((each for each in reversed(left) if each.damage <= damage), left[0])
             for trial in self._rounds(forecast.steps, precision):
                 allowance.seen.append(trial.judgement)
                 yield trial
+                if best and trial.cost.share >= best.cost.share:  # it was forecast to be faster, and is not
+                    return
                 allowed = allowance.divergence_allowed(trial.judgement)
                 heading_for = trial.judgement.divergence * ROUND_GAIN ** sum(end > trial.epochs for end in ends)
                 if allowance.admits(trial.judgement) or heading_for > HOPE * allowed:
@@ -234,7 +237,7 @@ class Search:
             spent += trial.epochs
             damage = forecast.damage * (allowed / max(heading_for, 1e-9)) ** (1 / DAMAGE_EXPONENT)
             if allowance.admits(trial.judgement):
-                any_within = True
+                best = trial
                 left = [each for each in left if each.share <= WORTH_TRYING * forecast.share]
                 if left and left[0].damage > HOPE * damage:
                     return
