@@ -66,7 +66,7 @@ def main() -> None:
     parser.add_argument("--data", required=True, help="its labels are read only to score")
     parser.add_argument("--split", help="by default the held-out one")
     parser.add_argument("--macs", type=float, default=0.66)
-    parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--epochs", type=int, default=8)
     arguments = parser.parse_args()
     corpus, original = Corpus(arguments.data), compress.load(arguments.model)
     split, example = arguments.split or corpus.dataset.held_out, example_for(original)
