@@ -42,6 +42,7 @@ class ClassifyRecipe(Recipe):
 
 class Classify(Task):
     name, noun, metric = "classify", "classification", "top1"
+    replayable = True
     recipes: ClassVar = {
         "default": ClassifyRecipe(
             epochs=30,

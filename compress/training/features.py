@@ -106,7 +106,8 @@ class Features:
         if name in self.channels_last:
             own, wanted = own.movedim(-1, 1), wanted.movedim(-1, 1)
         if name in self.moved:
-            wanted = wanted.index_select(1, self.channels[name].to(wanted.device))
+            self.channels[name] = self.channels[name].to(wanted.device)  # once: a CUDA graph cannot hold the copy
+            wanted = wanted.index_select(1, self.channels[name])
         if own.shape[2:] != wanted.shape[2:]:
             wanted = nn.functional.interpolate(wanted, own.shape[2:], mode="bilinear")
         variance = wanted.var(dim=0, correction=0).mean() if name == self.pooled else wanted[:SPREAD_IMAGES].var()

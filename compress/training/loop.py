@@ -22,6 +22,7 @@ from compress.training.checkpoint import Checkpoint
 from compress.training.features import Features
 from compress.training.on_device import OnDevice
 from compress.training.optimiser import build_optimiser, peak_rate, rate_factor
+from compress.training.replay import Replayed, is_replayable
 from compress.training.settings import History, check_score_repeats
 from compress.training.teacher import Accelerate, Teacher
 
@@ -80,6 +81,9 @@ class Trainer:
         self.average = OnDevice(copy_model(model), self.device) if recipe.average else self.student
         self.rate = peak_rate(recipe, tuning=card_of(model).trained != "none", features=self.features is not None)
         self.optimiser = build_optimiser(model, recipe)
+        alone_on_gpu = self.device.type == "cuda" and cluster.size() == 1
+        replayable = task.replayable and is_replayable(model) and (teacher is None or is_replayable(teacher))
+        self._replayed = Replayed(self._backward, model) if alone_on_gpu and replayable else None
 
     def _epoch(self, epoch: int) -> tuple[int, Iterator[tuple[Tensor, Any]]]:
         """The number of batches, and the inputs and targets of each."""
@@ -98,6 +102,12 @@ class Trainer:
             taught, wanted = self.teacher(inputs) if self.teacher else (None, [])
             return self.objective(self.student.arrange(inputs), targets, taught, wanted)
 
+    def _backward(self, inputs: Tensor, targets: Any) -> Tensor:
+        with self.student.fast():  # backwards too, where a model that checkpoints its activations runs again
+            loss = self._loss(inputs, targets)
+            loss.backward()
+        return loss.detach()
+
     def steps(self, epoch: int, title: str = "Training") -> Iterator[Tensor]:
         """Run one epoch, yielding the loss of each step."""
         count, batches = self._epoch(epoch)
@@ -108,16 +118,14 @@ class Trainer:
             for group in self.optimiser.param_groups:
                 group["lr"] = self.rate * rate_factor(self.recipe, step, count)
             self.optimiser.zero_grad()
-            with self.student.fast():  # backwards too, where a model that checkpoints its activations runs again
-                loss = self._loss(inputs, targets)
-                loss.backward()
+            loss = (self._replayed or self._backward)(inputs, targets)
             if self.recipe.clip:
                 nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.clip, foreach=True)
             self.optimiser.step()
             if self.recipe.average:
                 memory = min(self.recipe.average * self.recipe.epochs * count, step / 4)
                 torch._foreach_lerp_(averaged, current, 1 / max(1.0, memory))
-            yield loss.detach()
+            yield loss
 
     def validate(self, task: Task) -> float:
         """Each process predicts for its own share of the images."""
@@ -150,6 +158,7 @@ class Trainer:
             say(f"{label}: loss {loss:.3f}{scored} ({time.perf_counter() - start:.0f} s)")
         self.model.load_state_dict(self.average.model.state_dict())
         self.model.zero_grad()
+        self._replayed = None  # and with it the graphs' memory
         self.model.to("cpu", memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
         update_card(self.model, trained="all", class_names=tuple(self.task.classes) or card_of(self.model).class_names)
         return history
