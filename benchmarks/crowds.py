@@ -1,4 +1,4 @@
-"""Generated thermal-looking street scenes: many small objects in each frame, of classes that are far from equally common."""
+"""Generated thermal-looking street scenes, with many small objects in each frame and classes of very unequal counts."""
 
 import json
 from pathlib import Path

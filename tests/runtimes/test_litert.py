@@ -149,7 +149,7 @@ def test_listing_the_runtimes_imports_none_of_its_libraries():
 
 def test_without_its_converter_the_extra_is_named(job, monkeypatch):
     monkeypatch.setattr(runtimes, "find_spec", lambda name: name != "litert_torch")
-    with pytest.raises(runtimes.Unsupported, match=r"needs litert_torch.*pointwise-compress\[litert\]"):
+    with pytest.raises(runtimes.Unsupported, match=r"needs litert_torch.*pip install .\.\[litert\]"):
         runtimes.build(job, "litert", "fp32")
 
 
