@@ -39,6 +39,7 @@ class _Work:
 
 _underway: list[_Work] = []  # the outermost first
 _last_said = 0.0
+_beating = threading.Lock()
 
 
 def printable(text: str) -> str:
@@ -94,7 +95,10 @@ def progress(items: Iterable[T], description: str, total: int | None = None) -> 
 
 @contextlib.contextmanager
 def heartbeat() -> Iterator[None]:
-    """Say what is under way whenever nothing has been said for `PATIENCE` seconds, unless a bar shows it."""
+    """Say what is under way whenever nothing has been said for `PATIENCE` seconds, unless a bar shows it.
+
+    Inside another, it leaves the telling to that one.
+    """
     start, finished, file = time.monotonic(), threading.Event(), sys.stderr
     if is_copied := file is sys.__stderr__ and file is not None:  # a noisy library is silenced at the descriptor
         file = os.fdopen(os.dup(file.fileno()), "w", errors="backslashreplace")
@@ -111,13 +115,15 @@ def heartbeat() -> Iterator[None]:
                 spoke = now
 
     thread = threading.Thread(target=beat, daemon=True)
-    if os.environ.get("RANK", "0") == "0":  # under torchrun, the first process speaks for all
+    is_first = os.environ.get("RANK", "0") == "0"  # under torchrun, the first process speaks for all
+    if speaks := is_first and _beating.acquire(blocking=False):
         thread.start()
     try:
         yield
     finally:
         finished.set()
-        if thread.is_alive():
+        if speaks:
             thread.join()
+            _beating.release()
         if is_copied:
             file.close()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from compress.card import card_of, example_for, update_card
-from compress.console import progress, say
+from compress.console import heartbeat, progress, say
 from compress.data.batches import images_in
 from compress.errors import UserError
 from compress.graph.copying import copy_model
@@ -134,6 +134,7 @@ class Trainer:
         parts = [task.predict(self.average.infer, own)] if len(own) else []
         return task.headline(torch.cat([part for parts in cluster.gather(parts) for part in parts]))
 
+    @heartbeat()
     def fit(self, validation: Task | None = None, resume: Checkpoint | None = None, title: str = "Training") -> History:
         """Train to the recipe's last epoch, saving to and continuing from `resume`. The model ends on the CPU."""
         state = nn.ModuleList([self.model, self.average.model] if self.recipe.average else [self.model])
@@ -142,9 +143,11 @@ class Trainer:
             if validation:
                 check_score_repeats(history, self.validate(validation), resume.path)
             say(f"{title}: continuing after epoch {len(history)}")
+        start, standing = time.perf_counter(), ""
         for epoch in range(len(history), self.recipe.epochs):
-            label, start = f"{title}, epoch {epoch + 1}/{self.recipe.epochs}", time.perf_counter()
-            loss = float(np.mean(cluster.gather(torch.stack(list(self.steps(epoch, label))).mean().item())))
+            label = f"{title}, epoch {epoch + 1}/{self.recipe.epochs}"
+            losses = list(self.steps(epoch, f"{label} ({standing})" if standing else label))
+            loss = float(np.mean(cluster.gather(torch.stack(losses).mean().item())))
             cluster.broadcast(_floats(state))  # each process has its own BatchNorm statistics
             if not (math.isfinite(loss) and all(value.isfinite().all() for value in _floats(self.model))):
                 kept = f" The checkpoint of epoch {epoch} is kept in {resume.path}." if resume and epoch else ""
@@ -155,7 +158,9 @@ class Trainer:
             if resume and cluster.rank() == 0:
                 resume.write(state, self.optimiser, history)
             scored = f", val {validation.metric} {history[-1]['val']:.1f}" if validation else ""
-            say(f"{label}: loss {loss:.3f}{scored} ({time.perf_counter() - start:.0f} s)")
+            standing = f"loss {loss:.3f}{scored}"
+        if standing:
+            say(f"{title}: {standing} at epoch {len(history)} ({time.perf_counter() - start:.0f} s)")
         self.model.load_state_dict(self.average.model.state_dict())
         self.model.zero_grad()
         self._replayed = None  # and with it the graphs' memory

@@ -148,3 +148,12 @@ def test_features_are_compared_channel_for_channel(method, options):
     features.channels = {name: channels.roll(1) for name, channels in features.channels.items()}
     features.moved = set(features.channels)
     assert 0 < matched < 0.3 * missed()
+
+
+def test_a_training_leaves_one_line(capsys, monkeypatch):
+    own = trainer()
+    monkeypatch.setattr("compress.console.PATIENCE", 3600)
+    capsys.readouterr()
+    history = own.fit(own.task, title="small")
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"small: loss {history[-1]['loss']:.3f}, val top1 {history[-1]['val']:.1f} at epoch 4 (")
