@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -20,12 +21,20 @@ def _evict(folder: Path, most_bytes: int) -> None:
             path.unlink()
 
 
+def _path(kind: str, name: str) -> Path:
+    return platformdirs.user_cache_path("compress") / kind / name
+
+
+def is_cached(kind: str, name: str) -> bool:
+    return os.path.isfile(_path(kind, name))  # noqa: PTH113 (a Path raises if it may not look)
+
+
 def cached(kind: str, name: str, write: Callable[[str], object], most_bytes: int | None = None) -> bytes:
     """What `write` puts at the path that it is given. `most_bytes` limits all the entries of this kind together.
 
     An entry starts with the digest of the rest, and is made again if that does not match.
     """
-    path = platformdirs.user_cache_path("compress") / kind / name
+    path = _path(kind, name)
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
         if hashlib.sha256(name.encode() + entry[32:]).digest() == entry[:32]:

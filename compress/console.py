@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from operator import length_hint
 from typing import TypeVar
@@ -34,6 +34,8 @@ class _Work:
     done: int = 0
 
     def __str__(self) -> str:
+        if self.total == 1:
+            return self.title
         return f"{self.title}: {self.done:,}" + (f" of {self.total:,}" if self.total else "")
 
 
@@ -79,7 +81,7 @@ def library_logs_silenced() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def progress(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
+def progress(items: Iterable[T], description: str, total: int | None = None) -> Generator[T, None, None]:
     """Iterate under a bar that leaves nothing behind, and shows only on a terminal. Elsewhere `heartbeat` tells."""
     work = _Work(printable(description), total or length_hint(items))
     _underway.append(work)
@@ -91,6 +93,14 @@ def progress(items: Iterable[T], description: str, total: int | None = None) -> 
             work.done += 1
     finally:
         _underway.remove(work)
+
+
+@contextlib.contextmanager
+def working(description: str) -> Iterator[None]:
+    """One long step, shown as `progress` shows many."""
+    with contextlib.closing(progress([description], description)) as steps:
+        next(steps)
+        yield
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """The command line: parse, call, print. Each command imports what it needs when it runs, so that help is instant."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -53,6 +55,9 @@ def main(arguments: list[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="replace")
     if not sys.warnoptions:  # libraries' warnings are for programmers, who can ask for them with -W
         warnings.simplefilter("ignore")
+    # PyTorch's imports alone make half a million objects that never die, and each full collection walks them all.
+    gc.set_threshold(50_000, 2, 2)
+    atexit.register(gc.freeze)
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:

@@ -22,7 +22,8 @@ from compress.runtimes.native import system_linker
 from compress.store import results, versioned
 
 SHIPPED = (  # what timing needs, none of which imports more than NumPy until a runtime is loaded
-    *("__init__.py", "errors.py", "machine.py", "measure/__init__.py", "measure/timing/*.py", "runtimes/*.py"),
+    *("__init__.py", "errors.py", "launcher.py", "machine.py"),
+    *("measure/__init__.py", "measure/timing/*.py", "runtimes/*.py"),
     *(f"runtimes/native/{name}.py" for name in ("__init__", "executable", "system_linker")),
 )
 

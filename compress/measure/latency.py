@@ -1,8 +1,10 @@
 """Models side by side on this machine: each is built for every runtime and precision, scored, and timed."""
 
+import contextlib
 import datetime
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -27,6 +29,8 @@ from compress.runtimes.base import Job, Unsupported
 from compress.runtimes.exported import ExportedModel
 from compress.store.results import Entry, Machine, Protocol, Result, Timing
 from compress.tasks import task_of
+
+Slot = dict[str, Any]  # the fields of a Timing, as they become known
 
 
 class TimingConfig(Record):
@@ -62,6 +66,10 @@ class TimingConfig(Record):
         if self.avx2 and "AVX2" not in machine.instruction_sets():
             raise UserError("This CPU has no AVX2 to be held to. Drop --avx2.")
 
+    def can_hold(self, runtime: str) -> bool:
+        """To AVX2, if that is asked for."""
+        return not self.avx2 or runtime in ("native", "openvino")
+
     def job(self, model: nn.Module, folder: Path, corpus: Corpus | None, calibration: Tensor | None = None) -> Job:
         images = None
         if calibration is not None:
@@ -96,9 +104,7 @@ def _decode_ms(job: Job) -> float | None:
         torch.set_num_threads(before)
 
 
-def _examine(
-    job: Job, runtime: str, precision: str, config: TimingConfig, corpus: Corpus | None, artefact: Artefact
-) -> dict[str, Any]:
+def _examine(job: Job, runtime: str, config: TimingConfig, corpus: Corpus | None, artefact: Artefact) -> Slot:
     """What can be known of an artefact besides its latency."""
     facts: dict[str, Any] = {"file_bytes": file_bytes(artefact)}
     if artefact.agreement:
@@ -111,11 +117,18 @@ def _examine(
         facts |= {"score": held_out.value, "jackknife": held_out.jackknife}
         if validation:
             facts["val"] = held_out if validation is task else score_of(compiled, validation)
-    if runtime == "native":
-        from compress.runtimes.native.profile import profile
-
-        facts["layers"] = profile(job, precision, seconds=0.2)
     return facts
+
+
+def _time_parts(job: Job, slots: Sequence[Slot]) -> None:
+    """Add the time of the model's decoding, and that of each native kernel."""
+    decoding = _decode_ms(job)
+    for slot in slots:
+        slot["decode_ms"] = decoding
+        if slot["runtime"] == "native":
+            from compress.runtimes.native.profile import profile
+
+            slot["layers"] = profile(job, slot["precision"], seconds=0.2)
 
 
 def _slot_of_export(name: str, model: ExportedModel, config: TimingConfig, corpus: Corpus | None) -> dict[str, Any]:
@@ -137,6 +150,16 @@ def _why_skipped(runtime: str, error: Exception) -> str:
     return str(error) if isinstance(error, UserError) else f"{runtime} failed: {first_line(error)}."
 
 
+@contextlib.contextmanager
+def _background() -> Iterator[ThreadPoolExecutor]:
+    """An interruption does not wait for what has not started."""
+    pool = ThreadPoolExecutor(1)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
 def time_models(
     models: Mapping[str, nn.Module],
     config: TimingConfig,
@@ -151,31 +174,40 @@ def time_models(
     `brief` asks for latency alone. `only` limits the work to these (model, runtime, precision).
     """
     config.check(corpus is not None or calibration is not None)
-    slots, built = [], []
+    pairs = list(config.pairs()) if brief else config.pairs_and_references()
+    wanted = {name: [pair for pair in pairs if only is None or (name, *pair) in only] for name in models}
+    slots, built = list[Slot](), list[tuple[Slot, Artefact]]()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        for number, (name, model) in enumerate(models.items()):
-            if isinstance(model, ExportedModel):
-                slots.append(slot := _slot_of_export(name, model, config, corpus))
-                built.append((slot, model.artefact._replace(threads=config.threads)))
-                continue
-            if not brief:
-                say(f"Compiling {name}")
-            job = config.job(model, Path(folder, str(number)), corpus, calibration)
-            decoding = None if brief else _decode_ms(job)
-            for runtime, precision in config.pairs() if brief else config.pairs_and_references():
-                if only is not None and (name, runtime, precision) not in only:
+        jobs = {
+            name: config.job(model, Path(folder, str(number)), corpus, calibration)
+            for number, (name, model) in enumerate(models.items())
+            if not isinstance(model, ExportedModel)
+        }
+        with _background() as background:
+            for name, job in progress(jobs.items(), "Preparing"):
+                for runtime in dict.fromkeys(runtime for runtime, _ in wanted[name] if config.can_hold(runtime)):
+                    runtimes.begin(job, runtime, background)
+            for name, model in models.items():
+                if isinstance(model, ExportedModel):
+                    slots.append(slot := _slot_of_export(name, model, config, corpus))
+                    built.append((slot, model.artefact._replace(threads=config.threads)))
                     continue
-                slots.append(slot := config.slot(name, runtime, precision))
-                try:
-                    if config.avx2 and runtime not in ("native", "openvino"):
-                        raise Unsupported(f"{runtime} cannot be held to AVX2.")
-                    artefact = runtimes.build(job, runtime, precision)
-                    if not brief:
-                        slot |= _examine(job, runtime, precision, config, corpus, artefact) | {"decode_ms": decoding}
-                except Exception as error:  # each library has its own, and none may cost the others their results
-                    slot["skipped"] = _why_skipped(runtime, error)
-                else:
-                    built.append((slot, artefact))
+                if not brief:
+                    say(f"Compiling {name}")
+                for runtime, precision in wanted[name]:
+                    slots.append(slot := config.slot(name, runtime, precision))
+                    try:
+                        if not config.can_hold(runtime):
+                            raise Unsupported(f"{runtime} cannot be held to AVX2.")
+                        artefact = runtimes.build(jobs[name], runtime, precision)
+                        if not brief:
+                            slot |= _examine(jobs[name], runtime, config, corpus, artefact)
+                    except Exception as error:  # each library has its own, and none may cost the others their results
+                        slot["skipped"] = _why_skipped(runtime, error)
+                    else:
+                        built.append((slot, artefact))
+        for name, job in () if brief else jobs.items():  # only now, when nothing goes on in the background
+            _time_parts(job, [slot for slot, _ in built if slot["model"] == name])
         if not built:
             raise Unsupported(" ".join(dict.fromkeys(slot["skipped"] for slot in slots)))
         environment = {"ONEDNN_MAX_CPU_ISA": "AVX2"} if config.avx2 else {}

@@ -1,6 +1,7 @@
 """The runtimes that a model can be compiled for.
 
 A runtime is a module with `build(job) -> Artefact` for fp32, `load(artefact) -> Engine`, and a `Quantiser` (int8.py).
+It may also have `begin(job, background)`, for work that can go on while other runtimes build.
 A pack ships this package, so this file and each `load` need only NumPy and the runtime's own library.
 """
 
@@ -15,6 +16,7 @@ from compress.errors import UserError, check_choice
 from compress.runtimes.artefact import Artefact
 
 if TYPE_CHECKING:
+    from compress.runtimes.building import begin as begin
     from compress.runtimes.building import build as build
     from compress.runtimes.building import compile as compile
     from compress.runtimes.building import draft as draft
@@ -100,6 +102,6 @@ def files_of(artefact: Artefact) -> list[Path]:
 
 def __getattr__(name: str) -> Any:
     """Building needs PyTorch, which is imported on first use."""
-    if name not in ("build", "compile", "draft"):
+    if name not in ("begin", "build", "compile", "draft"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.building"), name)

@@ -3,6 +3,7 @@
 import contextlib
 import tempfile
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -38,6 +39,13 @@ def _module(job: Job, runtime: str, precision: str) -> ModuleType:
     check_settings([runtime], [precision], job.calibration is not None)
     require(runtime, precision)
     return import_module(f"compress.runtimes.{RUNTIMES[runtime].module}")
+
+
+def begin(job: Job, runtime: str, background: Executor) -> None:
+    """Let a runtime start on any slow part of its build that needs no attention. `build` reports what goes wrong."""
+    with contextlib.suppress(Exception):
+        if hasattr(module := _module(job, runtime, "fp32"), "begin"):
+            module.begin(job, background)
 
 
 def draft(job: Job, runtime: str, precision: str) -> Artefact:

@@ -53,15 +53,18 @@ def _off_the_path() -> list[ModuleType]:
     ]
 
 
-def build(job: Job) -> Artefact:
+def write_pickle(model: nn.Module, path: Path) -> Path:
     with contextlib.ExitStack() as stack:
         for module in _off_the_path():
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        pickled = cloudpickle.dumps(job.model)
-    path = job.new_path(".pickle")
+        pickled = cloudpickle.dumps(model)
     path.write_bytes(pickle.dumps(([str(Path(folder).absolute()) for folder in sys.path], pickled)))
-    return job.artefact(__name__, path)
+    return path
+
+
+def build(job: Job) -> Artefact:
+    return job.artefact(__name__, write_pickle(job.model, job.new_path(".pickle")))
 
 
 def unpickled(path: str) -> nn.Module:

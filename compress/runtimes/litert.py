@@ -20,6 +20,8 @@ from compress.runtimes.artefact import Artefact, Engine
 from compress.runtimes.layers import weighted
 
 if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
     from compress.runtimes.base import Job
     from compress.runtimes.reference import Run
     from compress.runtimes.tflite_layers import Ranges
@@ -100,6 +102,12 @@ def _saved(job: Job, model: bytes) -> Artefact:
     path = job.new_path(".tflite")
     path.write_bytes(model)
     return job.artefact(__name__, path)
+
+
+def begin(job: Job, background: Executor) -> None:
+    from compress.runtimes.tflite_source import start_converting
+
+    start_converting(job, background)
 
 
 def build(job: Job) -> Artefact:

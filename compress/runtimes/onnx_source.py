@@ -68,7 +68,9 @@ def write_onnx(job: "Job", *, any_batch: bool) -> Path:
 
 def onnx_digest(job: "Job") -> str | None:
     """Of the job's graph and weights, whatever its card says. None for a model that ONNX cannot hold."""
-    try:
-        return hashlib.sha256(onnx.load(job.onnx).graph.SerializeToString()).hexdigest()
-    except UserError:
-        return None
+    if "digest" not in job.products:
+        try:
+            job.products["digest"] = hashlib.sha256(onnx.load(job.onnx).graph.SerializeToString()).hexdigest()
+        except UserError:
+            job.products["digest"] = None
+    return job.products["digest"]

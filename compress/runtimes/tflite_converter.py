@@ -1,8 +1,10 @@
 """litert-torch as a program: `python -m compress.runtimes.tflite_converter MODEL.pickle OUT.tflite N C H W`."""
 
+import gc
 import sys
 
 import torch
+import torch.fx.config
 from torch import Tensor, nn
 
 from compress.errors import first_line
@@ -25,6 +27,8 @@ class ChannelsLast(nn.Module):
 def convert(pickled: str, out: str, *shape: str) -> None:
     import litert_torch
 
+    gc.disable()  # tracing makes millions of objects, and this process ends soon
+    torch.fx.config.do_not_emit_stack_traces = True
     batch, channels, height, width = map(int, shape)
     example = torch.zeros(batch, height, width, channels)
     litert_torch.convert(ChannelsLast(unpickled(pickled)).eval(), (example,)).export(out)

@@ -28,6 +28,12 @@ def _serialised(model: schema.ModelT) -> bytes:
     return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
 
 
+def _editable(model: schema.ModelT) -> schema.ModelT:
+    """A copy that shares each tensor and buffer, since reading the model again takes longer than a trial does."""
+    shared = {id(part): part for part in (*model.buffers, *model.subgraphs[0].tensors)}
+    return copy.deepcopy(model, shared)
+
+
 def _constant(model: schema.ModelT, number: int) -> np.ndarray | None:
     tensor = model.subgraphs[0].tensors[number]
     data = model.buffers[tensor.buffer].data
@@ -61,7 +67,7 @@ class TfliteLayers(Layers):
         names = [f"{_module_path(tensor.name.decode())}:{number}" for number, tensor in enumerate(graph.tensors)]
         for tensor, name in zip(graph.tensors, names, strict=True):
             tensor.name = name.encode()
-        self.content = _serialised(model)
+        self._model, self.content = model, _serialised(model)
 
         def named(numbers: Any) -> list[str]:
             return [names[number] for number in numbers if number >= 0]  # an absent input is -1
@@ -102,12 +108,12 @@ class TfliteLayers(Layers):
 
     def rounded(self, layer: str, ranges: Ranges) -> bytes:
         """The fp32 model in which this layer alone is rounded as in int8."""
-        model = flatbuffer_utils.read_model_from_bytearray(self.content)
+        model = _editable(self._model)
         graph = model.subgraphs[0]
         if filters := self._filters.get(layer):
             step = filters.peaks.clip(1e-20) / 127
             rounded = np.rint(filters.values / step) * step
-            model.buffers[graph.tensors[filters.number].buffer].data = rounded.ravel().view(np.uint8)
+            model.buffers[graph.tensors[filters.number].buffer] = schema.BufferT(data=rounded.ravel().view(np.uint8))
         for number, tensor in enumerate(list(graph.tensors)):
             if (name := tensor.name.decode()) in self.tensors[layer] and any(ranges.get(name, ())):
                 _round_activation(model, number, *ranges[name])

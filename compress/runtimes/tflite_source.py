@@ -1,9 +1,9 @@
 """The .tflite model that LiteRT runs, through a cache on disk."""
 
 import hashlib
-import os
-import subprocess
-import sys
+import shutil
+from collections.abc import Callable
+from concurrent.futures import Executor
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -11,51 +11,81 @@ from pathlib import Path
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
+from torch import nn
 
-from compress.cache import cached
+from compress.cache import cached, is_cached
 from compress.card import card_of
-from compress.console import say
+from compress.console import working
+from compress.errors import UserError
+from compress.launcher import Launcher
 from compress.models.onnx_metadata import CARD, CARD_FIELDS
 from compress.models.onnx_write import INPUT
 from compress.runtimes import eager
 from compress.runtimes.artefact import Artefact
 from compress.runtimes.base import Job, Unsupported
+from compress.runtimes.folding import folded
 from compress.runtimes.onnx_source import onnx_digest
+from compress.runtimes.reference import outputs_of
 
-CONVERTER = Path(__file__).with_name("tflite_converter.py")
+SOURCES = [Path(__file__).with_name(name) for name in ("tflite_converter.py", "folding.py")]
 LIBRARIES = ("torch", "litert-torch", "litert-converter")
 CACHE_BYTES = 1 << 30
+CONVERTER_IMPORTS = ("litert_torch", "torch.export._trace", "timm", eager.__name__)
+IDLE_SECONDS = 120.0  # after which the converter's imports, of most of a gigabyte, are let go
+
+# It has a process of its own, since it starts JAX's threads, changes PyTorch's settings, and may abort.
+_converter = Launcher(f"{__package__}.tflite_converter", CONVERTER_IMPORTS, {"JAX_PLATFORMS": "cpu"}, IDLE_SECONDS)
 
 
-def _convert(job: Job, out: str) -> None:
-    """In a process of its own: the converter starts JAX's threads, changes PyTorch's settings, and may abort."""
-    say("Converting for LiteRT, which is slow the first time for each model.")
-    paths = os.pathsep.join(filter(None, (str(CONVERTER.absolute().parents[2]), os.environ.get("PYTHONPATH"))))
-    pickled, shape = eager.build(job).path, map(str, job.example.shape)
-    done = subprocess.run(
-        [sys.executable, "-P", "-m", f"{__package__}.{CONVERTER.stem}", pickled, out, *shape],
-        env={**os.environ, "PYTHONPATH": paths, "JAX_PLATFORMS": "cpu"},
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
-    if done.returncode:
-        cause = done.stderr.strip().rpartition("\n")[2] if done.returncode > 0 else "its converter crashed"
-        raise RuntimeError(cause)
+def _simplified(job: Job) -> nn.Module:
+    """The converter folds BatchNorm too, but only once it has spent most of its time on tracing and lowering it."""
+    try:
+        model = folded(job.model, job.example)
+        job.reference.check(partial(outputs_of, model), "litert")
+    except (UserError, AttributeError):  # it cannot be traced, or its code reads its BatchNorms
+        return job.model
+    return model
+
+
+def _conversion(job: Job) -> Callable[[], Path]:
+    """The slow part, which any thread may call: it touches nothing of the job's."""
+    pickled, out = eager.write_pickle(_simplified(job), job.new_path(".pickle")), job.new_path(".tflite")
+
+    def run() -> Path:
+        status, last_line = _converter.run(pickled, out, *job.example.shape)
+        if status:
+            raise RuntimeError(last_line if status > 0 else "its converter crashed")
+        return out
+
+    return run
+
+
+def _convert(job: Job) -> Path:
+    with working("Converting for LiteRT"):
+        return job.products.pop("converting").result() if "converting" in job.products else _conversion(job)()
+
+
+def _cache_name(job: Job) -> str | None:
+    """The cache knows a model by its ONNX graph, which holds what its code does and its weights."""
+    if operators := getattr(job.model, "unsupported", None):
+        raise Unsupported(f"litert cannot take this ONNX file's {operators}. Use onnxruntime or openvino.")
+    if not (digest := onnx_digest(job)):
+        return None
+    makers = *(source.read_text(encoding="utf-8") for source in SOURCES), *map(version, LIBRARIES)
+    return hashlib.sha256(repr((digest, makers)).encode()).hexdigest()
+
+
+def start_converting(job: Job, background: Executor) -> None:
+    if not ((name := _cache_name(job)) and is_cached("litert", name)):
+        job.products["converting"] = background.submit(_conversion(job))
 
 
 def converted(job: Job) -> bytes:
-    """The cache knows a model by its ONNX graph, which holds what its code does and its weights."""
     if "tflite" not in job.products:
-        if operators := getattr(job.model, "unsupported", None):
-            raise Unsupported(f"litert cannot take this ONNX file's {operators}. Use onnxruntime or openvino.")
-        if not (digest := onnx_digest(job)):
-            _convert(job, str(path := job.new_path(".tflite")))
-            job.products["tflite"] = path.read_bytes()
+        if name := _cache_name(job):
+            job.products["tflite"] = cached("litert", name, lambda path: shutil.move(_convert(job), path), CACHE_BYTES)
         else:
-            makers = CONVERTER.read_text(encoding="utf-8"), *map(version, LIBRARIES)
-            name = hashlib.sha256(repr((digest, makers)).encode()).hexdigest()
-            job.products["tflite"] = cached("litert", name, partial(_convert, job), CACHE_BYTES)
+            job.products["tflite"] = _convert(job).read_bytes()
     return job.products["tflite"]
 
 

@@ -43,7 +43,7 @@ def measured(monkeypatch, noise=0.0, drift=0.0, seconds=1000.0, broken=()):
     """With made-up processes of one second each, which time an artefact named "a" at 1 ms and any other at 2."""
     now, random = [0.0], np.random.default_rng(0)
 
-    def worker(folder, job, environment):
+    def worker(launcher, job):
         now[0] += 1
         if any(artefact.path in broken for artefact in job["artefacts"]):
             raise session.WorkerFailed("it crashed")

@@ -1,9 +1,9 @@
 """A whole measurement: fresh worker processes, one after another, until the ratios are precise or time is up."""
 
+import contextlib
 import json
 import math
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -14,12 +14,15 @@ from typing import Any
 import numpy as np
 
 from compress.errors import UserError
+from compress.launcher import Launcher
 from compress.runtimes.artefact import Artefact
 
 PROCESSES = range(6, 31)  # the fewest and the most
 STANDARD_ERROR = 0.003  # of each latency beside the others: a speed-up's 99% interval is then about ±2%
 NOISY = 0.05  # the spread between processes, beyond which a machine is called noisy
 DEFAULT_SECONDS = 20.0
+WORKER = "compress.measure.timing.worker"
+WORKER_IMPORTS = ("numpy.random", "concurrent.futures.process")
 
 Samples = Sequence[Sequence[float]]  # an artefact's milliseconds, from each process
 
@@ -61,31 +64,31 @@ def check_threads(threads: int) -> None:
         )
 
 
-def _worker(folder: Path, job: dict[str, Any], environment: Mapping[str, str]) -> list[dict[str, Any]]:
-    (folder / "job.json").write_text(json.dumps(job))
-    paths = os.pathsep.join(filter(None, (str(Path(__file__).absolute().parents[3]), os.environ.get("PYTHONPATH"))))
-    done = subprocess.run(
-        [sys.executable, "-m", "compress.measure.timing.worker", "job.json", "answer.json"],
-        cwd=folder,
-        env={**os.environ, **environment, "PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-    )
-    if done.returncode:
-        cause = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
-        raise WorkerFailed(f"A timing process failed ({cause}).")
-    return json.loads((folder / "answer.json").read_text())
+def _worker(launcher: Launcher, job: dict[str, Any]) -> list[dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as folder:
+        question, answer = Path(folder, "job.json"), Path(folder, "answer.json")
+        question.write_text(json.dumps(job))
+        status, last_line = launcher.run(question, answer)
+        if status:
+            raise WorkerFailed(f"A timing process failed ({last_line or f'exit status {status}'}).")
+        return json.loads(answer.read_text())
+
+
+def _workers(artefacts: Sequence[Artefact], environment: Mapping[str, str]) -> contextlib.closing[Launcher]:
+    """They share the runtimes' imports, and nothing of any model."""
+    imports = dict.fromkeys([*WORKER_IMPORTS, *(artefact.engine for artefact in artefacts)])
+    return contextlib.closing(Launcher(WORKER, imports, {**environment, "OPENBLAS_NUM_THREADS": "1"}))
 
 
 def _failures(artefacts: Sequence[Artefact], environment: Mapping[str, str]) -> dict[int, str]:
     """The artefacts that stop a process even when they have it to themselves, and how."""
     failures = {}
-    with tempfile.TemporaryDirectory() as folder:
-        for number, artefact in enumerate(artefacts):
-            try:
-                _worker(Path(folder), {"artefacts": [artefact], "seconds": 0, "memory": False}, environment)
-            except WorkerFailed as error:
-                failures[number] = str(error)
+    for number, artefact in enumerate(artefacts):
+        try:
+            with _workers([artefact], environment) as launcher:
+                _worker(launcher, {"artefacts": [artefact], "seconds": 0, "memory": False})
+        except WorkerFailed as error:
+            failures[number] = str(error)
     return failures
 
 
@@ -98,12 +101,12 @@ def _measure_all(
     samples: list[list[list[float]]] = [[] for _ in artefacts]
     facts: list[dict[str, Any]] = [{} for _ in artefacts]
     deadline = time.monotonic() + seconds
-    with tempfile.TemporaryDirectory() as folder:
+    with _workers(artefacts, environment) as launcher:
         for done in watch(range(PROCESSES[-1])):
             if done >= PROCESSES[0] and (time.monotonic() > deadline or _precise(samples)):
                 break
             job = {"artefacts": artefacts, "seconds": min(3.0, seconds / PROCESSES[0] / 3), "memory": done == 0}
-            for number, answer in enumerate(_worker(Path(folder), job, environment)):
+            for number, answer in enumerate(_worker(launcher, job)):
                 samples[number].append(answer.pop("samples_ms"))
                 facts[number] |= answer
     return [own | {"samples_ms": processes} for own, processes in zip(facts, samples, strict=True)]
