@@ -27,15 +27,16 @@ def bench(
     """
     out = o.free_path(out, "bench.json")
 
-    from compress.report import tables
-    from compress.report.analysis import Analysis
+    from compress.report import summary, tables
     from compress.report.as_json import as_json
+    from compress.report.machines import Group
     from compress.store import results
     from compress.workflows.bench import measure
 
     settings = timing.bench(runtime, precision, data, batch=batch, avx2=avx2)
     corpus = network.corpus(models[0], data) if data else None
-    analysis = Analysis(measure(network.open_all(models, corpus, exports=True), settings, corpus))
+    group = Group.of(measure(network.open_all(models, corpus, exports=True), settings, corpus))
+    analysis = group.main
     results.write(out, analysis.result)
-    parts = *tables.summary(analysis), tables.latency({"": analysis})
+    parts = tables.latency({"": analysis}), summary.table(group)
     emit(json, as_json(analysis) | {"out": out}, tables.conditions(analysis), *parts, f"Saved to {out}")

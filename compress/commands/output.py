@@ -22,11 +22,12 @@ def emit(as_json: bool, data: dict[str, Any], *parts: "str | Table") -> None:
 def emit_change(as_json: bool, result: "Result", extra: dict[str, Any], closing: Iterable["str | Table"]) -> None:
     """A model before and after. The top-level figures are those after."""
     from compress.report import as_json as facts
-    from compress.report import headline, tables
-    from compress.report.analysis import Analysis
+    from compress.report import headline, summary, tables
+    from compress.report.machines import Group
 
-    analysis = Analysis(result)
+    group = Group.of(result)
+    analysis = group.main
     data, outcome = facts.as_json(analysis), headline.outcome(analysis, analysis.models[-1])
     before, after = data.pop("models")
-    parts = tables.conditions(analysis), *tables.summary(analysis), *outcome, *closing
+    parts = tables.conditions(analysis), summary.table(group), *outcome, *closing
     emit(as_json, after | data | extra | {"answer": " ".join(outcome), "before": before, "after": after}, *parts)

@@ -8,6 +8,7 @@ from statistics import fmean
 
 from compress.measure import statistics
 from compress.measure.statistics import Difference, Interval, Speedup
+from compress.report.table import listed
 from compress.store.results import BASELINE, METRICS, ORIGINAL, Entry, Result, Run, Score, Timing
 
 NATIVE = "native"
@@ -23,6 +24,10 @@ class Timed:
     @property
     def ms(self) -> float:
         return self.latency.value
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.timing.model, self.timing.runtime, self.timing.precision
 
     @property
     def title(self) -> str:
@@ -90,6 +95,10 @@ class Analysis:
         return self.result.protocol.metric if self.result.protocol else ""
 
     @property
+    def metric_title(self) -> str:
+        return METRICS.get(self.metric, "")
+
+    @property
     def quality(self) -> str:
         """What the metric is a measure of."""
         return "agreement with the original" if self.metric == "agreement" else "accuracy"
@@ -138,13 +147,6 @@ class Analysis:
             if own is None or (model and not own.jackknife and math.isclose(own.value, model.value, abs_tol=0.01)):
                 return model
         return own
-
-    def score(self, entry: Entry, timed: Timed | None) -> float | None:
-        """The artefact's own, or without one the model's mean over the seeds."""
-        if timed is None:
-            return self.scores(entry).get(self.metric)
-        own = self.artefact_score(timed)
-        return own.value if own else None
 
     def is_broken(self, timed: Timed) -> bool:
         """Whether it clearly lost its model's accuracy. Doubt counts for it: dropping a sound peer inflates a gain."""
@@ -198,7 +200,7 @@ class Analysis:
     def untimed_references(self, precision: str) -> str:
         """A sentence for a result in which a gain could only be measured against quantised peers."""
         untimed = [runtime for runtime in self.runtimes(precision) if runtime not in (NATIVE, *self.runtimes("fp32"))]
-        return f"Not timed, and possibly faster: {' and '.join(untimed)} in fp32." if untimed else ""
+        return f"Not timed, and possibly faster: {listed(untimed)} in fp32." if untimed else ""
 
     def best_other(self, entry: Entry, precision: str) -> Timed | None:
         return fastest(self.peers(entry, precision))
@@ -211,7 +213,7 @@ class Analysis:
 
     def references(self, timed: Timed) -> dict[str, list[Timed]]:
         """For each kind of gain, the artefacts that it is measured against. The fastest of them counts."""
-        model, runtime, precision = timed.timing.model, timed.timing.runtime, timed.timing.precision
+        model, runtime, precision = timed.key
         baseline = self.baseline_of(model)
         alike = self.timed.get((baseline.name, runtime, precision))
         return {

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFont
 
 from compress.console import printable
-from compress.report.style import SETTINGS, Picture, wrapped
+from compress.report.style import PAGE, Picture, styled
 
 LEAST_SIDE = 512  # smaller images are enlarged, so that labels do not hide them
 FOUND, TRUE = "#E69F00", "#56B4E9"
@@ -48,19 +48,19 @@ def draw(image: Image.Image, boxes: Sequence[dict[str, Any]], truths: Sequence[S
     return image
 
 
-@mpl.rc_context(SETTINGS)
-def beside_maps(title: str, scenes: Sequence[Scene]) -> Picture:
-    headings = ["found (orange), labelled (blue)", "centre map", "foreground map"][
-        : 2 + (scenes[0].foreground is not None)
-    ]
-    height = 7 / len(headings) * scenes[0].centres.shape[0] / scenes[0].centres.shape[1]
-    figure = Figure((7, 0.7 + height * len(scenes)), layout="constrained")
-    figure.suptitle(wrapped(title, 80))
+@styled
+def beside_maps(caption: str, scenes: Sequence[Scene]) -> Picture:
+    headings = ["found (orange), labelled (blue)", "centre map"]
+    if scenes[0].foreground is not None:
+        headings.append("foreground map")
+    rows, columns = scenes[0].centres.shape
+    height = PAGE / len(headings) * rows / columns
+    figure = Figure((PAGE, 0.3 + height * len(scenes)), layout="constrained")
     grid = figure.subplots(len(scenes), len(headings), squeeze=False)
     for row, scene in zip(grid, scenes, strict=True):
         for axes, content in zip(row, scene, strict=False):
             axes.imshow(content, cmap="magma", vmin=0, vmax=1)
             axes.set_axis_off()
     for axes, heading in zip(grid[0], headings, strict=True):
-        axes.set_title(heading, fontsize=9)
-    return Picture.of("samples", figure, vector=False)
+        axes.set_title(heading)
+    return Picture.of("samples", caption, figure, vector=False)

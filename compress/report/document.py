@@ -2,9 +2,9 @@
 
 import io
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,9 @@ from PIL import Image
 from compress.console import say
 from compress.files import write_bytes, write_text
 from compress.report import as_json as facts
-from compress.report import formats, headline, machines, plots, tables
+from compress.report import bars, cpu_tables, curves, formats, frontier, headline, machines, summary, tables, trade_offs
 from compress.report.machines import Group
-from compress.report.style import Picture
+from compress.report.style import COLUMN, PAGE, Picture
 from compress.report.table import Table
 from compress.store import results
 from compress.store.results import Result
@@ -23,7 +23,11 @@ from compress.store.results import Result
 MAX_LOSS = 1.0
 MOST_PLOTTED = 3  # sections; plots take most of a report's time
 MOST_PIXELS = 1 << 24
-EXTRA_PICTURES = {"samples": "Sample detections", "frontier": "The search's frontier"}  # that a run's folder may hold
+# That a run's folder may hold, each with its caption and width.
+EXTRA_PICTURES = {
+    "samples": ("Detections in held-out images, beside the maps that they were read from.", PAGE),
+    "frontier": (frontier.CAPTION, COLUMN),
+}
 
 
 @dataclass
@@ -31,43 +35,47 @@ class Section:
     title: str
     answer: str
     conditions: str
-    summary: list[Table]
-    details: list[Table]
+    tables: list[Table]  # the summary first
     pictures: list[Picture]
     data: list[dict[str, Any]]
     recommendation: dict[str, Any] | None
 
     @property
-    def tables(self) -> list[Table]:
-        return self.summary + self.details
-
-    @property
     def digest(self) -> list[str | Table]:
         """What the terminal shows."""
-        return [self.conditions, *self.summary, self.answer]
+        return [self.conditions, self.tables[0], self.answer]
 
 
-def _section(group: Group, prefix: str, max_loss: float, plotted: bool) -> Section:
+def _pictures(group: Group, max_loss: float) -> Iterator[Picture | None]:
+    rows = summary.rows(group)
+    for precision in dict.fromkeys(row.precision for row in rows):
+        compared = [row for row in rows if row.precision == precision]
+        if len(compared) > 1 or len(group.names) == 1:  # a search times only its original in fp32
+            yield trade_offs.accuracy_against_latency(group, compared, max_loss)
+            yield bars.latency(group, compared)
+            yield bars.kernels(group, compared)
+    yield trade_offs.accuracy_against_macs(group)
+    yield curves.training(group)
+    yield curves.precision_against_recall(group)
+
+
+def _section(group: Group, max_loss: float, plotted: bool) -> Section:
     analysis = group.main
-    summary = [*tables.summary(analysis), *(machines.across(group) if len(group.analyses) > 1 else ())]
-    details = [machines.macs_as_a_guide(group), tables.latency(group.analyses), machines.described(group)]
-    named = ([replace(t, name=prefix + t.name) for t in part if len(t.header) > 1] for part in (summary, details))
+    details = [*tables.in_detail(analysis), *cpu_tables.in_detail(group)]
     return Section(
         analysis.subject,
         headline.answer(analysis, max_loss),
-        tables.conditions(analysis),
-        next(named),
-        next(named),
-        plots.pictures(group, prefix) if plotted else [],
+        tables.conditions(analysis, machine="each CPU" if len(group.analyses) > 1 else None),
+        [summary.table(group), *(table for table in details if len(table.header) > table.keys)],
+        list(filter(None, _pictures(group, max_loss))) if plotted else [],
         [facts.as_json(each) for each in group.analyses.values()],
         facts.recommendation(analysis, max_loss),
     )
 
 
 def save_picture(picture: Picture, folder: Path) -> None:
-    for suffix, content in (("png", picture.png), ("svg", picture.svg)):
-        if content:
-            write_bytes(folder / f"{picture.name}.{suffix}", content)
+    for suffix, content in picture.files.items():
+        write_bytes(folder / f"{picture.name}.{suffix}", content)
 
 
 def _redrawn(file: Path) -> bytes | None:
@@ -84,20 +92,29 @@ def _redrawn(file: Path) -> bytes | None:
     return None
 
 
+def _extra_pictures(folders: Sequence[Path]) -> Iterator[Picture]:
+    for name, (caption, width) in EXTRA_PICTURES.items():
+        found = (_redrawn(folder / f"{name}.png") for folder in folders)
+        if png := next(filter(None, found), None):
+            yield Picture(name, caption, width, {"png": png})
+
+
 def compose(paths: Sequence[Path], max_loss: float = MAX_LOSS) -> list[Section]:
     """From result files and run folders. Results that cannot be compared get a section each."""
     found: dict[Path, Result] = {path.resolve(): results.read(path) for path in paths}
-    groups, folders, sections = machines.comparable(found.values()), {id(r): p for p, r in found.items()}, []
+    path_of = {id(result): path for path, result in found.items()}
+    groups, sections = machines.comparable(found.values()), []
     if len(groups) > 1:
         plotted = f" The first {MOST_PLOTTED} have plots." * (len(groups) > MOST_PLOTTED)
         say(f"The results differ in model, data, size, threads or batch, so they form {len(groups)} sections.{plotted}")
     for place, group in enumerate(groups):
-        prefix = f"{place + 1}-" * (len(groups) > 1)
-        sections.append(_section(group, prefix, max_loss, place < MOST_PLOTTED))
-        for name, title in EXTRA_PICTURES.items():
-            pictures = (_redrawn(folders[id(result)] / f"{name}.png") for result in group.results)
-            if png := next(filter(None, pictures), None):
-                sections[-1].pictures.append(Picture(prefix + name, title, png))
+        section = _section(group, max_loss, place < MOST_PLOTTED)
+        section.pictures += _extra_pictures([path_of[id(result)] for result in group.results])
+        if len(groups) > 1:
+            parts: list[Table | Picture] = [*section.tables, *section.pictures]
+            for part in parts:
+                part.name = f"{place + 1}-{part.name}"
+        sections.append(section)
     return sections
 
 

@@ -1,12 +1,13 @@
 """What to ship: a choice that is made on val, and a statement of how it did on the held-out split."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from compress.measure import statistics
 from compress.measure.statistics import Difference
 from compress.report.analysis import Analysis, Timed, fastest
-from compress.report.table import number, points, ratio
-from compress.store.results import METRICS, Entry
+from compress.report.table import counted, listed, number, points, ratio
+from compress.store.results import Entry
 
 ROUNDING = 1e-9  # so that a loss of exactly the limit is within it
 
@@ -31,8 +32,10 @@ def comparisons(analysis: Analysis, timed: Timed) -> list[Comparison]:
     return list(found.values())
 
 
-def fastest_within(analysis: Analysis, max_loss: float, *, allow_for_noise: bool = True) -> Timed | None:
-    """Among all runtimes and precisions. Without scores, the fastest of all.
+def fastest_within(
+    analysis: Analysis, max_loss: float, among: Iterable[Timed] | None = None, *, allow_for_noise: bool = True
+) -> Timed | None:
+    """By default among all runtimes and precisions. Without scores, the fastest of all.
 
     The fastest of many to pass on a small split has often passed by luck, so a loss on val must stay within the limit
     with one standard error added.
@@ -49,7 +52,7 @@ def fastest_within(analysis: Analysis, max_loss: float, *, allow_for_noise: bool
         allowance = statistics.standard_error(reference, own) if analysis.has_val and allow_for_noise else 0
         return reference.value - own.value + allowance <= max_loss + ROUNDING
 
-    return fastest(filter(qualifies, analysis.timed.values()))
+    return fastest(filter(qualifies, analysis.timed.values() if among is None else among))
 
 
 def is_confirmed(analysis: Analysis, timed: Timed, max_loss: float) -> bool | None:
@@ -60,20 +63,16 @@ def is_confirmed(analysis: Analysis, timed: Timed, max_loss: float) -> bool | No
     return -found[-1].change.value <= max_loss + ROUNDING
 
 
-def _points(amount: float) -> str:
-    return f"{amount:g} point{'s' * (amount != 1)}"
-
-
 def _accuracy(analysis: Analysis, timed: Timed) -> list[str]:
     sentences: list[str] = []
     for each in comparisons(analysis, timed):
         change = points(each.change).text
         if not sentences:
-            scores = f"{each.score:.1f} against {each.reference}'s {each.reference_score:.1f}"
+            scores = f"{each.score:.1f}"
+            if each.reference != timed.timing.model or each.change.value:
+                scores += f" against {each.reference}'s {each.reference_score:.1f}, a change of {change}"
             whose = "Its first seed's" if len(analysis.by_name[timed.timing.model].runs) > 1 else "Its"
-            sentences.append(
-                f"{whose} {METRICS[analysis.metric]} on {analysis.split} is {scores}, a change of {change}."
-            )
+            sentences.append(f"{whose} {analysis.metric_title} on {analysis.split} is {scores}.")
         else:
             better = f"{each.reference}, which scores {each.reference_score:.1f} on {analysis.split}"
             sentences.append(f"Against {better}, the change is {change}.")
@@ -87,7 +86,7 @@ def _confirmation(analysis: Analysis, timed: Timed, max_loss: float) -> str:
         return "The data has no test split, so the choice was made on those same images, and is unconfirmed."
     change = comparisons(analysis, timed)[-1].change
     if not is_confirmed(analysis, timed, max_loss):
-        return f"Test does not confirm the choice: it loses more than {_points(max_loss)} there."
+        return f"Test does not confirm the choice: it loses more than {counted(max_loss, 'point')} there."
     doubt = f", though the interval allows a loss of {-change.low:.1f}" if -change.low > max_loss else ""
     return f"Test confirms the choice{doubt}."
 
@@ -98,9 +97,9 @@ def _gain(analysis: Analysis, timed: Timed, kind: str) -> list[str]:
     if best is None or speedup is None:
         return []
     score = analysis.artefact_score(best)
-    facts = f"{number(best.ms).text} ms" + (f", {METRICS[analysis.metric]} {score.value:.1f}" if score else "")
+    facts = f"{number(best.ms).text} ms" + (f", {analysis.metric_title} {score.value:.1f}" if score else "")
     runtimes = list(dict.fromkeys(each.timing.runtime for each in references))
-    among = f", the fastest of {' and '.join(runtimes)}" if len(runtimes) > 1 else ""
+    among = f", the fastest of {listed(runtimes)}" if len(runtimes) > 1 else ""
     return [f"{kind.capitalize()} gain: {ratio(speedup).text} against {best.title} ({facts}){among}."]
 
 
@@ -122,7 +121,7 @@ def answer(analysis: Analysis, max_loss: float) -> str:
     """What a reader came for."""
     timed, reference, opening = fastest_within(analysis, max_loss), analysis.reference, "Fastest"
     if reference:
-        opening += f" within {_points(max_loss)} of {reference.name}'s {METRICS[analysis.metric]}"
+        opening += f" within {counted(max_loss, 'point')} of {reference.name}'s {analysis.metric_title}"
         opening += " on val" if analysis.has_val else ""
     if timed is None:
         sentences = [f"{opening}: nothing that was timed."]

@@ -1,14 +1,14 @@
-"""Results from several CPUs: which of them can be compared, and the tables that do it."""
+"""Results from several CPUs, and which of them can be compared."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-import pandas as pd
-
-from compress.report.analysis import Analysis, Timed, gain, identity
-from compress.report.table import Cell, Table, number, ratio
-from compress.report.tables import score_cell
+from compress.report.analysis import Analysis, Timed, identity
 from compress.store.results import Entry, Machine, Protocol, Result
+
+LONGEST_TITLE = 28
+_BOILERPLATE = re.compile(r"\((R|TM|family [^)]*)\)|\b(Intel|AMD|CPU|Processor|\d+-Core)\b|@")
 
 
 def distinct(name: str, taken: Iterable[str]) -> str:
@@ -17,6 +17,11 @@ def distinct(name: str, taken: Iterable[str]) -> str:
         count += 1
         candidate = f"{name} ({count})"
     return candidate
+
+
+def _short_name(machine: Machine) -> str:
+    name = machine.label or " ".join(_BOILERPLATE.sub("", machine.cpu).split())
+    return ", ".join(filter(None, (name, machine.held_to)))
 
 
 def _same_machine(first: Machine, second: Machine) -> bool:
@@ -61,24 +66,54 @@ class Group:
     analyses: dict[str, Analysis] = field(default_factory=dict)  # by machine
     names: dict[object, str] = field(default_factory=dict)  # two models that differ never share a name here
 
-    def _name_of(self, machine: Machine) -> str:
+    def _machine_name(self, machine: Machine) -> str:
         known = (name for name, analysis in self.analyses.items() if _same_machine(analysis.result.machine, machine))
         return next(known, distinct(machine.name, self.analyses))
 
     def takes(self, result: Result) -> bool:
         """One machine's scores stand in one table, so they must be of the same images."""
-        earlier = self.analyses.get(self._name_of(result.machine))
+        earlier = self.analyses.get(self._machine_name(result.machine))
         alike = _conditions(result) == _conditions(self.results[0])
         return alike and (earlier is None or _same_images(earlier.result.protocol, result.protocol))
 
     def add(self, result: Result) -> None:
         self.results.append(result)
-        machine = self._name_of(result.machine)
+        machine = self._machine_name(result.machine)
         earlier = self.analyses.get(machine)
         self.analyses[machine] = _joined(earlier, result) if earlier else Analysis(result)
         for entry in self.analyses[machine].models:
             if (key := (entry.name, identity(entry))) not in self.names:
                 self.names[key] = distinct(entry.name, self.names.values())
+
+    @classmethod
+    def of(cls, result: Result) -> "Group":
+        group = cls()
+        group.add(result)
+        return group
+
+    @property
+    def titles(self) -> dict[str, str]:
+        """For each machine, a name that fits over a column or a panel. They are numbered if their own do not."""
+        short = [_short_name(analysis.result.machine) for analysis in self.analyses.values()]
+        if len(set(short)) < len(short) or not all(0 < len(name) <= LONGEST_TITLE for name in short):
+            short = [f"CPU {place + 1}" for place in range(len(short))]
+        return dict(zip(self.analyses, short, strict=True))
+
+    @property
+    def key(self) -> str:
+        """For several machines, what their numbered titles stand for."""
+        titles = self.titles.items() if len(self.analyses) > 1 else ()
+        own = {machine: _short_name(analysis.result.machine) for machine, analysis in self.analyses.items()}
+        return " ".join(f"{title} is {machine}." for machine, title in titles if title != own[machine])
+
+    @property
+    def source_of_scores(self) -> str:
+        """A sentence, if there are several machines."""
+        title = next(title for machine, title in self.titles.items() if self.analyses[machine] is self.main)
+        return f"All scores are from {title}." if len(self.analyses) > 1 and self.main.scored else ""
+
+    def name_of(self, entry: Entry) -> str:
+        return self.names[entry.name, identity(entry)]
 
     @property
     def main(self) -> Analysis:
@@ -89,7 +124,7 @@ class Group:
         """By machine, then by model."""
         found = {
             machine: {
-                self.names[entry.name, identity(entry)]: (entry, timed)
+                self.name_of(entry): (entry, timed)
                 for entry in analysis.models
                 if (timed := analysis.timed.get((entry.name, runtime, precision)))
             }
@@ -115,83 +150,3 @@ def comparable(results: Iterable[Result]) -> list[Group]:
             groups.append(group := Group())
         group.add(result)
     return groups
-
-
-def _ranking_notes(group: Group, runtime: str, precision: str) -> list[str]:
-    """A pair counts as changing places only if each order is beyond doubt on some machine."""
-    wins: dict[tuple[str, str], str] = {}
-    for machine, models in group.timings(runtime, precision).items():
-        ranked = sorted(models, key=lambda name: models[name][1].ms)
-        for place, fast in enumerate(ranked):
-            for slow in ranked[place + 1 :]:
-                if (
-                    (fast, slow) not in wins
-                    and (lead := gain(models[slow][1], models[fast][1]))
-                    and lead.verdict == "faster"
-                ):
-                    wins[fast, slow] = machine
-    flips = [(a, b) for a, b in wins if a < b and (b, a) in wins]
-    notes = [f"The ranking changes: {a} beats {b} on {wins[a, b]}, and loses to it on {wins[b, a]}." for a, b in flips]
-    return notes or ["No two models clearly change places between these CPUs."]
-
-
-def across(group: Group) -> Iterator[Table]:
-    for runtime, precision in group.settings:
-        times, speedups = list[dict[str, Cell | str]](), list[dict[str, Cell | str]]()
-        for machine, models in group.timings(runtime, precision).items():
-            gains = {name: group.analyses[machine].method_gain(timed) for name, (_, timed) in models.items()}
-            times.append({"CPU": machine})
-            for name, (_, timed) in models.items():
-                times[-1] |= {
-                    f"{name} (ms)": number(timed.ms),
-                    f"{name} score": score_cell(group.analyses[machine], timed),
-                }
-            speedups.append({"CPU": machine} | {f"{name} gain": ratio(value) for name, value in gains.items()})
-        name, title = f"{runtime}-{precision}", f"on {runtime}, {precision}"
-        notes = _ranking_notes(group, runtime, precision) if len(times) > 1 else []
-        yield Table.of(
-            f"cpus-{name}",
-            f"Latency by CPU {title}",
-            times,
-            notes,
-            tied=[f"{name} score" for name in group.names.values()],
-        )
-        yield Table.of(f"cpu-gains-{name}", f"Speed-up over each CPU's own baseline {title}", speedups)
-
-
-def macs_as_a_guide(group: Group) -> Table:
-    records: list[dict[str, Cell | str]] = []
-    for runtime, precision in group.settings:
-        for machine, models in group.timings(runtime, precision).items():
-            frame = pd.DataFrame(
-                [(entry.macs, timed.ms) for entry, timed in models.values()], list(models), ["macs", "ms"]
-            )
-            if frame.macs.nunique() < 2 or frame.ms.nunique() < 2 or not frame.macs.all():
-                continue
-            excess = frame.ms / frame.ms.iloc[0] / (frame.macs / frame.macs.iloc[0])
-            records.append(
-                {
-                    "CPU": machine,
-                    "runtime": f"{runtime}, {precision}",
-                    "rank correlation": number(frame.macs.rank().corr(frame.ms.rank()), 2),
-                    "worst model": str(excess.iloc[1:].idxmax()),
-                    "time ÷ predicted": number(excess.iloc[1:].max(), 2),
-                }
-            )
-    note = "Predicted: the first model's time, scaled by MACs. At a rank correlation of 1, MACs give the order."
-    return Table.of("macs", "How well MACs predict time", records, [note], keys=2)
-
-
-def described(group: Group) -> Table:
-    records: list[dict[str, Cell | str]] = [
-        {
-            "CPU": name,
-            "processor": (machine := analysis.result.machine).cpu,
-            "caches": ", ".join(f"{level} {size}" for level, size in machine.caches.items()),
-            "system": machine.os,
-            "libraries": ", ".join(f"{library} {version}" for library, version in machine.libraries.items()),
-            "date": analysis.result.date,
-        }
-        for name, analysis in group.analyses.items()
-    ]
-    return Table.of("machines", "Machines", records)

@@ -1,33 +1,34 @@
-"""The tables of one result."""
+"""The tables that give the detail of a result, and those of the smaller commands."""
 
-from collections.abc import Iterator, Sequence
-from itertools import combinations
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
 from compress.measure import statistics
 from compress.report.analysis import BROKEN, Analysis, Timed, fastest
-from compress.report.table import BLANK, Cell, Table, number, points, ratio
-from compress.store.results import METRICS, Entry, Layer
-
-MEGA = 1e6
+from compress.report.table import BLANK, MEGA, Cell, Record, Table, counted, number, points, ratio
+from compress.store.results import METRICS, Entry, Layer, Timing
 
 
-def conditions(analysis: Analysis) -> str:
+def conditions(analysis: Analysis, *, machine: str | None = None) -> str:
+    """`machine` stands in for the name of the result's own."""
     result, size = analysis.result, "×".join(map(str, analysis.baseline.size))
     form = f" ({analysis.baseline.form} form)" if analysis.baseline.form else ""
     parts = [f"{analysis.baseline.source}{form} at {size} px"]
-    if result.protocol:
-        protocol = result.protocol
+    if protocol := result.protocol:
         parts += [f"scored on {protocol.images:,} {protocol.split} images of {protocol.data}", protocol.schedule]
     if result.timings:
-        threads, batch = result.timings[0].threads, result.timings[0].batch
-        parts.append(f"batch {batch} on {threads} thread{'s' * (threads > 1)} of {result.machine.name}")
+        first = result.timings[0]
+        parts.append(f"batch {first.batch} on {counted(first.threads, 'thread')} of {machine or result.machine.name}")
     for baseline in dict.fromkeys(analysis.baselines.values()):
         if baseline != analysis.baseline.name:
             apart = ", ".join(name for name, own in analysis.baselines.items() if own == baseline)
             parts.append(f"measured separately, with gains against {baseline}: {apart}")
     return "; ".join(filter(None, parts)) + "."
+
+
+def skipped_notes(timings: Iterable[Timing]) -> list[str]:
+    return list(dict.fromkeys(f"No {timing.runtime} time: {timing.skipped}" for timing in timings if timing.skipped))
 
 
 def score_cell(analysis: Analysis, timed: Timed | None) -> Cell:
@@ -38,10 +39,10 @@ def score_cell(analysis: Analysis, timed: Timed | None) -> Cell:
 
 def comparison(analysis: Analysis, precision: str) -> Table:
     records, any_broken = [], False
-    scores = {runtime: f"{runtime} {METRICS.get(analysis.metric)}" for runtime in analysis.runtimes(precision)}
+    scores = {runtime: f"{runtime} {analysis.metric_title}" for runtime in analysis.runtimes(precision)}
     for entry in analysis.models:
         lead = analysis.lead(entry, precision)
-        record: dict[str, Cell | str] = {
+        record: Record = {
             "model": entry.name,
             "params (M)": number(entry.params, per=MEGA),
             "MACs (M)": number(entry.macs, per=MEGA),
@@ -52,14 +53,13 @@ def comparison(analysis: Analysis, precision: str) -> Table:
             record[score] = score_cell(analysis, timed)
             any_broken |= bool(timed and analysis.is_broken(timed))
         records.append(record | {"decoding (ms)": number(lead.timing.decode_ms if lead else None)})
-    skipped = (timing for timing in analysis.result.timings if timing.skipped and timing.precision == precision)
-    notes = list(dict.fromkeys(f"No {timing.runtime} time: {timing.skipped}" for timing in skipped))
+    notes = skipped_notes(timing for timing in analysis.result.timings if timing.precision == precision)
     if any_broken:
         notes.append(
             f"Broken: it scores over {BROKEN:g} points below its own model on "
             f"{'val' if analysis.has_val else analysis.split}, so it is in no gain and is never recommended."
         )
-    return Table.of(f"comparison-{precision}", f"Cost and latency, {precision}", records, notes, tied=scores.values())
+    return Table.of(f"comparison-{precision}", f"Each runtime, {precision}", records, notes, tied=scores.values())
 
 
 def _references_note(analysis: Analysis, precision: str) -> str:
@@ -82,7 +82,7 @@ def _references_note(analysis: Analysis, precision: str) -> str:
 
 
 def gains(analysis: Analysis, precision: str) -> Table:
-    records: list[dict[str, Cell | str]] = [
+    records: list[Record] = [
         {"model": entry.name}
         | {f"{kind} gain": ratio(value) for kind, value in analysis.gains(entry, precision).items()}
         for entry in analysis.models
@@ -101,34 +101,37 @@ def _all_scored(analysis: Analysis) -> list[Entry]:
 
 
 def training(analysis: Analysis) -> Table:
-    records: list[dict[str, Cell | str]] = []
+    records: list[Record] = []
     for entry in _all_scored(analysis):
         run, starts = entry.runs[0], [run.start for run in entry.runs if run.start is not None]
-        record: dict[str, Cell | str] = {
+        record: Record = {
             "weights": entry.weights or BLANK,
             "epochs": number(len(run.history) or None, 0),
             "learning rate": Cell(f"{run.learning_rate:.3g}", run.learning_rate) if run.learning_rate else BLANK,
             "distilled": BLANK if run.distilled is None else "yes" if run.distilled else "no",
-            f"{METRICS[analysis.metric]} before": number(fmean(starts) if starts else None, 1),
+            f"{analysis.metric_title} before": number(fmean(starts) if starts else None, 1),
         }
         if any(cell != BLANK for cell in record.values()):
             records.append({"model": entry.name, **record})
     return Table.of("training", "Training", records)
 
 
+def _alike(analysis: Analysis, entry: Entry) -> list[str]:
+    """The models whose scores cannot be told from this one's."""
+    differences = {other.name: analysis.difference(other, entry) for other in _all_scored(analysis)}
+    return [name for name, each in differences.items() if each and each.verdict == "cannot be told apart"]
+
+
 def accuracy(analysis: Analysis) -> Table:
-    records, metric = [], METRICS[analysis.metric]
+    records, metric = [], analysis.metric_title
     for entry in _all_scored(analysis):
         vals = [run.val.value for run in entry.runs if run.val]
-        record: dict[str, Cell | str] = {"model": entry.name}
+        record: Record = {"model": entry.name}
         if analysis.split != "val":
             record[f"val {metric}"] = number(fmean(vals) if vals else None, 1)
         record |= {METRICS[name]: number(value, 1) for name, value in analysis.scores(entry).items()}
-        records.append(record | {f"{metric} change": points(analysis.difference(analysis.reference, entry))})
-    alike: dict[str, list[str]] = {}
-    for first, second in combinations(analysis.scored, 2):
-        if (difference := analysis.difference(first, second)) and difference.verdict == "cannot be told apart":
-            alike.setdefault(first.name, []).append(second.name)
+        record[f"{metric} change"] = points(analysis.difference(analysis.reference, entry))
+        records.append(record | {"cannot be told from": ", ".join(_alike(analysis, entry)) or BLANK})
     notes, seeds = [], len(analysis.scored[0].runs)
     if analysis.reference and len(records) > 1:
         chosen_on = "val" if analysis.has_val else f"{analysis.split}, as this result has no val scores"
@@ -137,12 +140,11 @@ def accuracy(analysis: Analysis) -> Table:
             f"Changes are against {analysis.reference.name}, the best uncompressed model on {chosen_on}. "
             f"In brackets, paired 95% intervals for the chance in the held-out {chance}."
         )
-    notes += [f"{name} cannot be told apart from {', '.join(others)}." for name, others in alike.items()]
     return Table.of("accuracy", f"{analysis.quality.capitalize()} in PyTorch on {analysis.split} (%)", records, notes)
 
 
 def per_class(analysis: Analysis) -> Table:
-    records: list[dict[str, Cell | str]] = [
+    records: list[Record] = [
         {"class": name}
         | {
             f"{entry.name} AP50": number(fmean(run.scores["ap50"][name] for run in entry.runs), 1)
@@ -154,7 +156,7 @@ def per_class(analysis: Analysis) -> Table:
 
 
 def published(analysis: Analysis) -> Table:
-    records, notes = list[dict[str, Cell | str]](), dict[str, None]()
+    records, notes = list[Record](), dict[str, None]()
     for entry in analysis.models:
         if paper := entry.published:
             records.append(
@@ -165,7 +167,7 @@ def published(analysis: Analysis) -> Table:
                     "counting": paper.convention,
                     "MACs (M)": number(entry.conventions[paper.convention], per=MEGA),
                     "published MACs": number(paper.macs_m),
-                    METRICS.get(analysis.metric, ""): number(analysis.score(entry, None), 2),
+                    analysis.metric_title: number(analysis.scores(entry).get(analysis.metric), 2),
                     "published score": number(paper.score, 2),
                     "published ms": number(paper.ms),
                 }
@@ -176,7 +178,7 @@ def published(analysis: Analysis) -> Table:
 
 def latency(analyses: dict[str, Analysis]) -> Table:
     """Every timing of every machine."""
-    records: list[dict[str, Cell | str]] = []
+    records: list[Record] = []
     for machine, analysis in analyses.items():
         for (model, runtime, precision), timed in analysis.timed.items():
             timing, spread, gain = timed.timing, statistics.spread(timed.timing.samples_ms), analysis.method_gain(timed)
@@ -205,7 +207,7 @@ def latency(analyses: dict[str, Analysis]) -> Table:
 
 
 def profile(layers: Sequence[Layer], peak_macs_per_ms: float) -> Table:
-    records: list[dict[str, Cell | str]] = [
+    records: list[Record] = [
         {
             "layers": " … ".join(dict.fromkeys((layer.layers[0], layer.layers[-1]))),
             "operators": layer.operators,
@@ -223,7 +225,7 @@ def profile(layers: Sequence[Layer], peak_macs_per_ms: float) -> Table:
 def layers(found: Sequence[dict[str, Any]]) -> Table:
     reasons = dict.fromkeys(layer["skipped"] for layer in found if layer["skipped"])
     marks = {reason: f" ({place})" for place, reason in enumerate(reasons, start=1)}
-    records: list[dict[str, Cell | str]] = [
+    records: list[Record] = [
         {
             "layer": layer["name"],
             "role": layer["role"] + marks.get(layer["skipped"], ""),
@@ -245,7 +247,7 @@ def scores(found: dict[str, Any], title: str) -> Table:
 
 
 def predictions(found: Sequence[dict[str, Any]]) -> Table:
-    records: list[dict[str, Cell | str]] = [
+    records: list[Record] = [
         {
             "image": image["image"],
             "label": answer.get("label", "nothing found"),
@@ -258,8 +260,7 @@ def predictions(found: Sequence[dict[str, Any]]) -> Table:
     return Table.of("predictions", "Predictions", records)
 
 
-def summary(analysis: Analysis) -> Iterator[Table]:
-    """What a command prints."""
-    tables = [make(analysis, precision) for precision in analysis.precisions for make in (comparison, gains)]
-    tables += [training(analysis), accuracy(analysis), per_class(analysis)] if analysis.scored else []
-    return (table for table in (*tables, published(analysis)) if len(table.header) > 1)
+def in_detail(analysis: Analysis) -> list[Table]:
+    timed = [make(analysis, precision) for precision in analysis.precisions for make in (comparison, gains)]
+    scored = [accuracy(analysis), per_class(analysis), training(analysis)] if analysis.scored else []
+    return [*timed, *scored, published(analysis)]

@@ -10,6 +10,7 @@ from compress.measure.entries import entry_for, protocol_for, run_for
 from compress.measure.latency import result_of, time_models
 from compress.methods import METHODS
 from compress.report import document
+from compress.report.table import counted
 from compress.store import results, versioned
 from compress.store.folder import fingerprint
 from compress.store.results import BASELINE, ORIGINAL, Entry, Result
@@ -26,20 +27,22 @@ REPORT = "report"
 
 
 def _schedule(runner: Runner) -> str:
+    """For a caption. The recipe's settings are in the study's file."""
     study, task = runner.study, runner.corpus.task_name
     epochs = {variant.title: study.recipe_for(variant, task).epochs for variant in study.entrants()}
     common = epochs[BASELINE]
-    parts = [f"{common} epoch{'s' * (common > 1)} each of the {study.recipe} recipe"]
-    if study.training:
-        parts[0] += f" ({', '.join(f'{key} {value}' for key, value in study.training.items())})"
+    parts = [f"{counted(common, 'epoch')} each"]
+    if study.training.keys() - {"epochs"}:
+        parts[0] += " of the study's own recipe"
+    elif study.recipe != "default":
+        parts[0] += f" of the {study.recipe} recipe"
     parts += [f"but {count} for {name}" for name, count in epochs.items() if count != common]
     if original := runner.finished.get(ORIGINAL):
         start = "pretrained weights" if study.pretrained else "the given weights" if study.weights else "scratch"
         parts.append(f"after {len(original.training.history)} from {start} for the original")
     schedule = ", ".join(parts)
     if winner := runner.runs[BASELINE][0].training.copy_of:
-        others = " and ".join(name for name in runner.candidates if name != winner)
-        schedule += f"; the baseline is {winner}" + (f", chosen on val over {others}" if others else "")
+        schedule += f"; the baseline is {winner}" + ", chosen on val" * (len(runner.candidates) > 1)
     if earlier := [name for name, done in runner.finished.items() if is_version_1(done.training.settings)]:
         schedule += f"; made by an earlier release, with its methods: {', '.join(earlier)}"
     return schedule

@@ -1,5 +1,6 @@
 import json
 import math
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -7,10 +8,11 @@ import pytest
 from PIL import Image
 
 from compress import UserError
-from compress.report import document, headline, tables, terminal
+from compress.report import document, headline, summary, tables, terminal
 from compress.report.analysis import Analysis
 from compress.report.as_json import as_json, recommendation
 from compress.report.boxes import draw
+from compress.report.machines import Group
 from compress.store import results
 from compress.store.results import Run, Score, Timing
 from tests.helpers import ROOT, result, samples
@@ -57,7 +59,7 @@ def test_the_choice_is_made_on_val_and_test_may_contradict_it():
     analysis = study({"baseline": (90, 90), "l1": (90, 86), "micro": (80, 95)}, on_native(baseline=4, l1=2, micro=1))
     text, chosen = headline.answer(analysis, 1), recommendation(analysis, 1)
     assert (chosen["model"], chosen["confirmed"]) == ("l1", False)
-    assert "86.0 against baseline's 90.0, a change of -4.0" in text and "Test does not confirm" in text
+    assert "86.0 against baseline's 90.0, a change of −4.0" in text and "Test does not confirm" in text
     assert recommendation(analysis, 4)["confirmed"] and "Test confirms" in headline.answer(analysis, 4)
 
 
@@ -69,7 +71,7 @@ def test_the_loss_is_against_the_best_uncompressed_model():
 
     better_on_test_only = study(models, timings, {"original": (86, 90.2)})
     text = headline.answer(better_on_test_only, 1)
-    assert "Against original, which scores 90.2 on test, the change is -3.2" in text and "does not confirm" in text
+    assert "Against original, which scores 90.2 on test, the change is −3.2" in text and "does not confirm" in text
 
 
 def test_the_interval_is_paired():
@@ -109,6 +111,23 @@ def test_a_peer_is_judged_on_val_and_its_fp32_counts_where_that_is_faster():
     assert "Total gain: 3.00× (3.00–3.00) against baseline on onnxruntime in fp32" in headline.answer(analysis, 1)
 
 
+def test_the_summary_marks_a_broken_artefact_and_a_peer_in_fp32():
+    timings = [("native", "int8", 1, 30, 30), ("openvino", "int8", 7), ("openvino", "fp32", 3)]
+    table = summary.table(Group.of(study({"baseline": (90, 90)}, [("baseline", *each) for each in timings]).result))
+    int8 = dict(zip(table.header, table.rows[1], strict=True))
+    assert (int8["native (ms)"].mark, int8["OpenVINO (ms)"].mark, int8["top-1 (%)"].value) == ("‡", "§", 90)
+    assert "‡ Lost its accuracy" in table.notes[0] and "§ In fp32" in table.notes[0]
+
+
+def test_a_study_in_two_precisions_is_one_table_in_80_columns(capsys, monkeypatch):
+    runtimes, models = ("native", "litert", "onnxruntime", "openvino"), {"baseline": (90, 90), "ghost-pe": (80, 80)}
+    timings = [(*setting, 123) for setting in product(models, runtimes, ("fp32", "int8"))]
+    monkeypatch.setattr(terminal.stdout, "width", 80)
+    terminal.show([summary.table(Group.of(study(models, timings).result))])
+    text = capsys.readouterr().out
+    assert text.count("ghost-pe") == 2 == text.count("-10.0")
+
+
 def test_a_narrow_terminal_never_parts_a_time_from_its_score(capsys, monkeypatch):
     timings = [("baseline", runtime, "fp32", 7) for runtime in ("native", "onnxruntime", "openvino")]
     for width in range(40, 80, 3):
@@ -123,7 +142,7 @@ def test_a_result_without_val_scores_says_so_and_still_knows_its_original():
         "no val scores" in headline.answer(Analysis(old), 1) and recommendation(Analysis(old), 1)["chosen_on"] == "test"
     )
     old.models[0].runs[0] = old.models[0].runs[0].model_copy(update={"start": 86.0})
-    assert "83.0 against original's 86.0, a change of -3.0 (no interval)" in headline.answer(Analysis(old), 1)
+    assert "83.0 against original's 86.0, a change of −3.0 (no interval)" in headline.answer(Analysis(old), 1)
 
 
 @pytest.fixture
@@ -188,7 +207,7 @@ def test_only_the_pixels_of_a_folders_own_pictures_reach_a_report(compose):
     assert not compose(result())[0].pictures
     Path("0/samples.png").write_bytes(Path("private.png").read_bytes() + b"appended")
     (picture,) = compose(result())[0].pictures
-    assert picture.name == "samples" and b"appended" not in picture.png
+    assert picture.name == "samples" and b"appended" not in picture.files["png"]
 
 
 def test_control_characters_are_spelt_out_everywhere(cli, capsys):
@@ -196,7 +215,7 @@ def test_control_characters_are_spelt_out_everywhere(cli, capsys):
     results.write(Path("result.json"), result({"baseline": 2, name: 1}, name, {"baseline": 90, name: 90}))
     text = cli.text("report", "result.json", "--out", "out")
     assert r"a\nb\x1b[31m" in text and not acting & set(text + cli.error("report", "a\x1b[31m"))
-    files = [path for path in Path("out").iterdir() if path.suffix != ".png"]
+    files = [path for path in Path("out").iterdir() if path.suffix not in (".png", ".pdf")]
     assert {path.suffix for path in files} == {".md", ".html", ".tex", ".json", ".csv", ".svg"}
     assert not [path for path in files if acting & set(path.read_text())]
     box = {"label": name + "\udcff", "score": 1, "box": (2, 8, 9, 12)}

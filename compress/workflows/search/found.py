@@ -9,11 +9,14 @@ from torch import Tensor, nn
 from compress.card import example_for, preprocess_of
 from compress.files import check_free, staged
 from compress.methods import plan as plans
-from compress.report import plots
+from compress.report import frontier
+from compress.report.analysis import Analysis, fastest
 from compress.report.document import save_picture
+from compress.report.style import Picture
 from compress.store import folder, versioned
-from compress.store.results import ORIGINAL
+from compress.store.results import BASELINE, ORIGINAL
 from compress.workflows.search.search import Search, Trial, summary
+from compress.workflows.search.verdict import CHOSEN
 
 PASSED = "passed"  # the subfolder of the other models
 
@@ -54,7 +57,25 @@ class Found:
         own = {name: getattr(self, name) for name in ("name", "precision", "epochs", "ms", "speedup")}
         return own | {"val_score": self.score, "changes": summary(self.plan.steps)}
 
-    def write(self, path: Path) -> None:
+    def _frontier(self, measured: Analysis | None) -> Picture:
+        """Times are those of the last measurement where it has them, so that the plot agrees with the answer."""
+        fresh = {key: timed.ms for key, timed in measured.timed.items()} if measured else {}
+        original_ms = fresh.get((BASELINE, self.runtime, "fp32"), self.ms * self.speedup)
+
+        def candidate(found: Found) -> frontier.Candidate:
+            is_original = not found.plan.steps
+            model = CHOSEN if found is self else BASELINE if is_original else found.name
+            ms = fresh.get((model, self.runtime, found.precision), original_ms / found.speedup)
+            name = ORIGINAL if is_original else found.name
+            return frontier.Candidate(name, self.runtime, found.precision, ms, found.score, is_original)
+
+        candidates = [candidate(found) for found in (self, *self.passed)]
+        start = next(each for each in candidates if each.is_original and each.precision == "fp32")
+        if measured and (peer := fastest(measured.peers(measured.baseline, "fp32"))):
+            candidates.append(start := replace(start, runtime=peer.timing.runtime, ms=peer.ms))
+        return frontier.plot(candidates, start, self.metric, self.max_loss)
+
+    def write(self, path: Path, measured: Analysis | None = None) -> None:
         path.parent.mkdir(exist_ok=True)
         folder.write(self.model, path, calibration=self.calibration)
         versioned.write(path / plans.FILE, plans.KIND, self.plan)
@@ -62,9 +83,7 @@ class Found:
             if other.plan.steps:
                 other.write(path / PASSED / other.name)
         if self.passed:
-            points = {each.name: (each.ms, each.score) for each in (*self.passed, self)}
-            floor = None if self.max_loss is None else self.original_score - self.max_loss
-            save_picture(plots.frontier(points, self.name, self.metric, floor), path)
+            save_picture(self._frontier(measured), path)
 
     def save(self, path: str | Path) -> None:
         """A model folder that exports as it stands, with the plan, the plot and the other trained models."""

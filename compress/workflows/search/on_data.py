@@ -104,8 +104,9 @@ def search_on_data(
         chosen = search.run()
     found = found_by(search, chosen)
     result = _measured(original, found, bench, corpus)
+    analysis = Analysis(result)
     with staged(out) as folder:
-        found.write(folder)
+        found.write(folder, analysis)
         results.write(folder / results.FILE, result)
     shutil.rmtree(work)
-    return Answer(out, found, result, verdict_on(goal, Analysis(result), found.runtime, found.precision))
+    return Answer(out, found, result, verdict_on(goal, analysis, found.runtime, found.precision))

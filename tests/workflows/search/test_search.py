@@ -95,7 +95,7 @@ def test_a_budget_of_points_is_decided_without_the_test_split(cli, trained, monk
     card = card_of(compress.load("best", trust_code=True))
     assert (card.precision, card.runtime) == ("int8", "onnxruntime")
     assert calibration_of("best").shape[2:] == card.preprocess.size
-    assert Path("best/frontier.png").exists() and not Path("best.search").exists()
+    assert Path("best/frontier.pdf").exists() and not Path("best.search").exists()
 
 
 def test_an_interrupted_search_continues_to_the_same_model(cli, trained, monkeypatch):

@@ -1,0 +1,88 @@
+"""The tables that set CPUs side by side."""
+
+from itertools import permutations
+
+from scipy.stats import spearmanr
+
+from compress.report import tables
+from compress.report.analysis import gain
+from compress.report.machines import Group
+from compress.report.table import Record, Table, number, ratio
+
+MOST_CHANGES = 3  # of rank, that are spelt out
+
+
+def _changes_of_rank(group: Group, runtime: str, precision: str) -> list[str]:
+    """A pair counts as changing places only if each order is beyond doubt on some machine."""
+    wins: dict[tuple[str, str], str] = {}  # where the first of a pair beats the second
+    titles = group.titles
+    for machine, models in group.timings(runtime, precision).items():
+        for (first, (_, own)), (second, (_, other)) in permutations(models.items(), 2):
+            if (lead := gain(other, own)) and lead.verdict == "faster":
+                wins.setdefault((first, second), titles[machine])
+    return [
+        f"On {runtime} in {precision}, {a} beats {b} on {wins[a, b]}, and loses to it on {wins[b, a]}."
+        for a, b in wins
+        if a < b and (b, a) in wins
+    ]
+
+
+def method_gains(group: Group) -> Table:
+    records: dict[tuple[str, str, str], Record] = {}
+    titles, changes = group.titles, []
+    for runtime, precision in group.settings:
+        changes += _changes_of_rank(group, runtime, precision)
+        for machine, models in group.timings(runtime, precision).items():
+            for name, (_, timed) in models.items():
+                if speedup := group.analyses[machine].method_gain(timed):
+                    keys: Record = {"model": name, "runtime": runtime, "precision": precision}
+                    records.setdefault((name, runtime, precision), keys)[f"{titles[machine]}: gain"] = ratio(speedup)
+    notes = changes[:MOST_CHANGES] or ["No two models clearly change places between these CPUs."]
+    if len(changes) > MOST_CHANGES:
+        notes.append(f"In all, {len(changes)} pairs change places.")
+    title = "Speed-up over each CPU's own baseline"
+    return Table.of("cpu-gains", title, list(records.values()), notes, keys=3, spans=list(titles.values()))
+
+
+def macs_as_a_guide(group: Group) -> Table:
+    records: list[Record] = []
+    for runtime, precision in group.settings:
+        for machine, models in group.timings(runtime, precision).items():
+            macs, ms = zip(*((entry.macs, timed.ms) for entry, timed in models.values()), strict=True)
+            if len(set(macs)) < 2 or len(set(ms)) < 2 or not all(macs):
+                continue
+            _, *variants = models.items()
+            excess = {name: timed.ms / (ms[0] * entry.macs / macs[0]) for name, (entry, timed) in variants}
+            worst = max(excess, key=excess.__getitem__)
+            records.append(
+                {
+                    "CPU": group.titles[machine],
+                    "runtime": f"{runtime}, {precision}",
+                    "rank correlation": number(float(spearmanr(macs, ms).statistic), 2),
+                    "worst model": worst,
+                    "time ÷ predicted": number(excess[worst], 2),
+                }
+            )
+    note = "Predicted: the first model's time, scaled by MACs. At a rank correlation of 1, MACs give the order."
+    return Table.of("macs", "How well MACs predict time", records, [note], keys=2)
+
+
+def described(group: Group) -> Table:
+    records: list[Record] = [
+        {
+            "CPU": group.titles[name],
+            "processor": (machine := analysis.result.machine).cpu,
+            "caches": ", ".join(f"{level} {size}" for level, size in machine.caches.items()),
+            "system": machine.os,
+            "libraries": ", ".join(f"{library} {version}" for library, version in machine.libraries.items()),
+            "date": analysis.result.date,
+        }
+        for name, analysis in group.analyses.items()
+    ]
+    return Table.of("machines", "Machines", records)
+
+
+def in_detail(group: Group) -> list[Table]:
+    by_title = dict(zip(group.titles.values(), group.analyses.values(), strict=True))
+    compared = [method_gains(group)] if len(by_title) > 1 else []
+    return [*compared, macs_as_a_guide(group), tables.latency(by_title), described(group)]
