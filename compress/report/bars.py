@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 from matplotlib.font_manager import FontProperties
+from matplotlib.markers import CARETRIGHT
 from matplotlib.textpath import text_to_path
 
 from compress.report.analysis import Timed
@@ -29,6 +30,7 @@ from compress.report.table import number
 from compress.store.results import Layer
 
 ROW_HEIGHT = 0.3  # inches
+LONGEST_WHISKER = 1.5  # as a multiple of its bar
 SHADES = (1, 0.6, 0.35)  # of the costliest kernels, which are the ones that are named
 KERNEL_BAR = 0.34  # its share of a row
 KERNEL_TEXT = 6.5  # points
@@ -51,9 +53,13 @@ def _set_up(axes: Axes, rows: Sequence[Row], label: str) -> None:
     axes.locator_params(axis="x", nbins=5, steps=[1, 2, 5, 10])
 
 
-def _latency_bar(axes: Axes, y: float, timed: Timed, colour: str, hollow: bool) -> None:
+def _latency_bar(axes: Axes, y: float, timed: Timed, colour: str, hollow: bool) -> float:
+    """Returns where it ends. A very wide interval is cut short by an arrowhead, and does not set the scale."""
     axes.barh(y, timed.ms, 0.3, facecolor="white" if hollow else colour, edgecolor=colour, lw=0.7)
-    axes.plot([timed.latency.low, timed.latency.high], [y, y], color=GREY, lw=0.6)
+    end = min(timed.latency.high, LONGEST_WHISKER * timed.ms)
+    arrowhead = CARETRIGHT if end < timed.latency.high else ""
+    axes.plot([timed.latency.low, end], [y, y], color=GREY, lw=0.6, marker=arrowhead, markevery=[1], ms=3)
+    return end
 
 
 def _write_beside(axes: Axes, texts: Sequence[tuple[float, float, str]]) -> None:
@@ -80,16 +86,16 @@ def latency(group: Group, rows: Sequence[Row]) -> Picture | None:
                 continue
             pair = list(filter(None, (speed.native if speed.native is speed.lead else None, speed.other)))
             for y, timed in zip(place + 0.4 * (np.arange(len(pair)) - (len(pair) - 1) / 2), pair, strict=True):
-                _latency_bar(axes, y, timed, look_of[row.name].colour, hollow=timed is speed.other)
+                end = _latency_bar(axes, y, timed, look_of[row.name].colour, hollow=timed is speed.other)
                 _, runtime, own = timed.key
                 text = f"{number(timed.ms).text} {runtime_title(runtime)}" + f", {own}" * (own != precision)
-                texts[axes].append((timed.latency.high, y, text))
+                texts[axes].append((end, y, text))
     fix_layout(figure)
     for axes, own_texts in texts.items():
         _write_beside(axes, own_texts)
     caption = (
-        f"Latency of {group.main.baseline.source} in {precision}, on native (filled) and on the fastest other runtime "
-        f"(hollow), with 99% intervals. {where(group, machines)}"
+        f"Latency of {group.main.baseline.source} in {precision}, with 99% intervals. A hollow bar is the fastest "
+        f"runtime other than native. {where(group, machines)}"
     )
     return Picture.of(f"latency-{precision}", caption, figure)
 

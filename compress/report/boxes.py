@@ -13,6 +13,7 @@ from compress.console import printable
 from compress.report.style import PAGE, Picture, styled
 
 LEAST_SIDE = 512  # smaller images are enlarged, so that labels do not hide them
+TALLEST_SCENE = 2.5  # inches
 FOUND, TRUE = "#E69F00", "#56B4E9"
 
 
@@ -50,17 +51,17 @@ def draw(image: Image.Image, boxes: Sequence[dict[str, Any]], truths: Sequence[S
 
 @styled
 def beside_maps(caption: str, scenes: Sequence[Scene]) -> Picture:
-    headings = ["found (orange), labelled (blue)", "centre map"]
+    headings = ["found (orange),\nlabelled (blue)", "centre map"]
     if scenes[0].foreground is not None:
         headings.append("foreground map")
     rows, columns = scenes[0].centres.shape
-    height = PAGE / len(headings) * rows / columns
-    figure = Figure((PAGE, 0.3 + height * len(scenes)), layout="constrained")
-    grid = figure.subplots(len(scenes), len(headings), squeeze=False)
-    for row, scene in zip(grid, scenes, strict=True):
-        for axes, content in zip(row, scene, strict=False):
+    height = min(PAGE / len(scenes) * rows / columns, TALLEST_SCENE)
+    figure = Figure((PAGE, height * len(headings)), layout="constrained")
+    grid = figure.subplots(len(headings), len(scenes), squeeze=False, subplot_kw={"xticks": [], "yticks": []})
+    for column, scene in zip(grid.T, scenes, strict=True):
+        for axes, content in zip(column, scene, strict=False):
             axes.imshow(content, cmap="magma", vmin=0, vmax=1)
-            axes.set_axis_off()
-    for axes, heading in zip(grid[0], headings, strict=True):
-        axes.set_title(heading)
+            axes.set_frame_on(False)
+    for axes, heading in zip(grid[:, 0], headings, strict=True):
+        axes.set_ylabel(heading)
     return Picture.of("samples", caption, figure, vector=False)

@@ -25,7 +25,7 @@ def _line(look: Look, length: int) -> dict[str, Any]:
 
 def _legend(figure: Figure, lines: Mapping[str, Line2D]) -> None:
     """Above the plot. The zero-width space keeps a name that starts with an underscore."""
-    labels = [f"\N{ZERO WIDTH SPACE}{shortened(name, 26)}" for name in lines]
+    labels = [f"\N{ZERO WIDTH SPACE}{shortened(name, 20)}" for name in lines]
     entry_width = 0.35 + 0.058 * max(map(len, labels))  # inches
     columns = max(1, int(figure.get_figwidth() / entry_width))
     figure.set_figheight(figure.get_figheight() + LEGEND_ROW * math.ceil(len(labels) / columns))

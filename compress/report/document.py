@@ -4,7 +4,7 @@ import io
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -61,11 +61,14 @@ def _pictures(group: Group, max_loss: float) -> Iterator[Picture | None]:
 
 def _section(group: Group, max_loss: float, plotted: bool) -> Section:
     analysis = group.main
-    details = [*tables.in_detail(analysis), *cpu_tables.in_detail(group)]
+    several = len(group.analyses) > 1
+    where = f", on {group.main_title}" * several
+    details = [replace(table, title=table.title + where) for table in tables.in_detail(analysis)]
+    details += cpu_tables.in_detail(group)
     return Section(
         analysis.subject,
         headline.answer(analysis, max_loss),
-        tables.conditions(analysis, machine="each CPU" if len(group.analyses) > 1 else None),
+        tables.conditions(analysis, machine="each CPU" if several else None),
         [summary.table(group), *(table for table in details if len(table.header) > table.keys)],
         list(filter(None, _pictures(group, max_loss))) if plotted else [],
         [facts.as_json(each) for each in group.analyses.values()],

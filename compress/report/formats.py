@@ -39,7 +39,7 @@ OGONEK = "\N{COMBINING OGONEK}"
 
 def _latex_character(character: str) -> str:
     """pdfLaTeX stops at a character that its default fonts lack, so those are spelt as code points."""
-    letter, *accents = unicodedata.normalize("NFD", character)
+    letter, *accents = list(unicodedata.normalize("NFD", character))
     is_set = letter.isascii() and len(accents) < 2 and character < "ſ" and OGONEK not in accents
     return _LATEX.get(character, character if is_set or character in _OTHER_LATIN else f"U+{ord(character):04X}")
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from compress.measure.statistics import NEGLIGIBLE
 from compress.report import scatter
 from compress.report.scatter import Point, Scale
 from compress.report.style import LOOKS, PLAIN, Look, Picture, panels, styled
@@ -48,7 +49,7 @@ def plot(candidates: Sequence[Candidate], start: Candidate, metric: str, budget:
     scale = Scale.of(points, [start.score, chosen.score, floor])
     figure, (axes,) = panels(1, scatter.HEIGHT)
     scale.apply(axes)
-    scatter.cost_axis(axes, [point.x for point in points])
+    scatter.cost_axis(axes, [point.x for point in points], room_on_right=0.3)  # for the originals' labels
     axes.set(xlabel="latency (ms, log scale)", ylabel=f"val {metric}" + " (%)" * (metric in METRICS.values()))
     scatter.level(axes, start.score)
     if budget:
@@ -58,7 +59,7 @@ def plot(candidates: Sequence[Candidate], start: Candidate, metric: str, budget:
     ranked = sorted((point.x, point.score) for point in points if point.score >= scale.floor)
     best = [(ms, score) for place, (ms, score) in enumerate(ranked) if all(score > s for _, s in ranked[:place])]
     axes.step(*zip(*best, strict=True), where="post", color=PASSED.colour, alpha=0.35, lw=0.9, zorder=1)
-    if chosen.ms < start.ms:
+    if start.ms / chosen.ms > 1 + NEGLIGIBLE:
         scatter.speedup_arrow(axes, _point(start, chosen), points[0])
     scatter.draw(figure, {axes: points}, scale)
     return Picture.of("frontier", CAPTION, figure)

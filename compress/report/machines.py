@@ -107,10 +107,13 @@ class Group:
         return " ".join(f"{title} is {machine}." for machine, title in titles if title != own[machine])
 
     @property
+    def main_title(self) -> str:
+        return next(title for machine, title in self.titles.items() if self.analyses[machine] is self.main)
+
+    @property
     def source_of_scores(self) -> str:
         """A sentence, if there are several machines."""
-        title = next(title for machine, title in self.titles.items() if self.analyses[machine] is self.main)
-        return f"All scores are from {title}." if len(self.analyses) > 1 and self.main.scored else ""
+        return f"All scores are from {self.main_title}." if len(self.analyses) > 1 and self.main.scored else ""
 
     def name_of(self, entry: Entry) -> str:
         return self.names[entry.name, identity(entry)]

@@ -13,8 +13,15 @@ ANGLES = np.linspace(0, 2 * np.pi, 24, endpoint=False)
 GAPS = np.array([1, 8, 13, 19, 26, 35, 46, 60, 80])  # from the marker. At all but the first, a leader joins the two
 LEADER_DOTS = np.linspace(0, 1, 12)[:, None]  # a line is tested as a row of dots
 STARTS, MOST_TURNS = 12, 8
-# Costs, beside that of one for each point of the gap.
-HIDING, STRIKING, MISLEADING, CROSSING, COVERING_A_LINE, ASKEW = 1000, 200, 60, 40, 30, 3
+NEAR = 4  # within this, a label seems to belong with a marker or with another label
+# What faults cost. Each point of a gap costs 1.
+HIDING = 1000  # a label, a note or a marker; or leaving the frame
+STRIKING = 200  # a label through with a leader
+MISLEADING = 60  # near another marker, with no leader to its own
+CROSSING = 40  # a marker or a leader with a leader
+COVERING_A_LINE = 30
+CROWDING = 12  # near another label, or despite a leader near another marker
+ASKEW = 3  # labels read best beside their markers, and an upright leader looks like an error bar
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,7 @@ def _distances(boxes: np.ndarray, dots: np.ndarray) -> np.ndarray:
 
 
 def _overlap(boxes: np.ndarray, box: np.ndarray) -> np.ndarray:
-    return (boxes[:, :2] < box[2:]).all(axis=1) & (boxes[:, 2:] > box[:2]).all(axis=1)
+    return ((boxes[:, :2] < box[2:]) & (boxes[:, 2:] > box[:2])).all(axis=1).ravel()
 
 
 def _cross(leaders: np.ndarray, leader: np.ndarray) -> np.ndarray:
@@ -89,7 +96,8 @@ def _spots(own: int, size: np.ndarray, plot: Plot) -> _Spots:
     costs = (
         gaps
         + HIDING * sum((is_outside, clearance < 0.5, *(_overlap(boxes, note) for note in plot.notes)))
-        + MISLEADING * (is_adjacent & (clearance < 5))  # it could be the neighbour's
+        + MISLEADING * (is_adjacent & (clearance < NEAR))
+        + CROWDING * (clearance < 2 * NEAR) * ~is_adjacent
         + CROSSING * markers_crossed * ~is_adjacent
         + COVERING_A_LINE * covers_a_line
         + ASKEW * np.where(is_adjacent, np.abs(directions[:, 1]), 2 * np.abs(directions[:, 1]) ** 8)
@@ -104,6 +112,7 @@ def _clashes(spots: _Spots, other: _Spots, taken: int) -> np.ndarray:
     is_struck = (_distances(spots.boxes, leader) == 0).any(axis=1)
     return (
         HIDING * _overlap(spots.boxes, box)
+        + CROWDING * _overlap(spots.boxes, box + NEAR * np.array([-1, -1, 1, 1]))
         + STRIKING * (strikes | is_struck)
         + CROSSING * _cross(spots.leaders, leader)
     )

@@ -21,6 +21,8 @@ MARKER_SCALES = {"*": 1.7, "P": 1.2, "X": 1.2, "D": 0.88, "s": 0.92, "^": 1.15, 
 RIM = 3.5  # by which a marker outgrows one that would hide it
 PADDING = np.array([2.0, 1.5])  # around a label
 STEPS_IN_A_DECADE = ((1,), (1, 3), (1, 2, 5), (1, 2, 3, 5), (1, 1.5, 2, 3, 5, 7))
+ROOM = 0.17  # beside the outermost points, as a share of the distance between them
+LEAST_RATIO = 1.5  # of the costs, that the room is worked out from
 CHARACTER = 0.024  # its width in a tick's label, as a share of the axis
 FAR_BELOW = 5.0  # the fewest points of score at which the axis is broken
 LEAST_RANGE = 1.0  # of the scores, so that a trifle does not fill the plot
@@ -87,7 +89,8 @@ class Scale:
     def apply(self, axes: Axes) -> None:
         low, high = (max(0, self.floor), min(100, self.top)) if self.is_percentage else (self.floor, self.top)
         ticks = MaxNLocator(7, steps=[1, 2, 5, 10]).tick_values(low, high)
-        axes.set_yticks([tick for tick in ticks if low <= round(tick, 6) <= high])
+        clear_of_break = low + self.is_broken * 0.04 * (high - low)
+        axes.set_yticks([tick for tick in ticks if clear_of_break <= round(tick, 6) <= high])
         axes.set_ylim(self.bottom, self.top)
         axes.spines.left.set_bounds(self.bottom if self.is_broken else low, high)
         if self.is_broken:
@@ -113,10 +116,10 @@ def _ticks(low: float, high: float) -> list[float]:
     return max(filter(fits, sets), key=len, default=[])
 
 
-def cost_axis(axes: Axes, costs: Sequence[float]) -> None:
+def cost_axis(axes: Axes, costs: Sequence[float], room_on_right: float = ROOM) -> None:
     """Logarithmic, so that a speed-up is the same length anywhere."""
-    room = max((max(costs) / min(costs)) ** 0.17, 1.08)
-    low, high = min(costs) / room, max(costs) * room
+    ratio = max(max(costs) / min(costs), LEAST_RATIO)
+    low, high = min(costs) / ratio**ROOM, max(costs) * ratio**room_on_right
     axes.set(xscale="log", xlim=(low, high))
     axes.set_xticks(ticks := _ticks(low, high), [f"{tick:,g}" for tick in ticks])
     axes.xaxis.set_minor_locator(NullLocator())
@@ -127,9 +130,11 @@ def level(axes: Axes, score: float) -> None:
 
 
 def note(axes: Axes, text: str, score: float, colour: str) -> None:
-    """At the right edge, just below a score."""
+    """At the right edge, just below a score, or above one that is near the bottom."""
+    bottom, top = axes.get_ylim()
+    offset, side = ((-1, -2), "top") if score - bottom > 0.09 * (top - bottom) else ((-1, 1), "bottom")
     edge = axes.get_yaxis_transform()
-    axes.annotate(text, (1, score), (-1, -2), edge, "offset points", ha="right", va="top", size=SMALL, color=colour)
+    axes.annotate(text, (1, score), offset, edge, "offset points", ha="right", va=side, size=SMALL, color=colour)
 
 
 def speedup_arrow(axes: Axes, before: Point, after: Point) -> None:
@@ -181,7 +186,7 @@ def _label(axes: Axes, points: Sequence[Point]) -> None:
     to_points, per_pixel = _in_points(axes), 72 / axes.figure.dpi
     to_data = to_points.inverted()
     notes = np.reshape([text.get_window_extent().extents for text in axes.texts], (-1, 4)) * per_pixel
-    frame = axes.bbox.extents * per_pixel + [1, 1, 0, 0]  # clear of the spines
+    frame = np.array(axes.bbox.extents) * per_pixel + [1, 1, 0, 0]  # clear of the spines
     texts = [
         axes.text(
             point.x,
@@ -204,7 +209,9 @@ def _label(axes: Axes, points: Sequence[Point]) -> None:
     places = placing.place(sizes, placing.Plot(frame, centres, radii, _lines_as_dots(axes), notes))
     for point, text, size, place in zip(points, texts, marker_sizes, places, strict=True):
         _mark(axes, point, size)
-        text.set_position(to_data.transform(place.box.reshape(2, 2).mean(axis=0)))
+        x, y = to_data.transform(place.box.reshape(2, 2).mean(axis=0))
+        left, _, right, _ = place.box - to_points.transform((point.x, point.score))[0]
+        text.set(position=(x, y), multialignment="left" if left > -RIM else "right" if right < RIM else "center")
         if place.covers_a_line:
             text.set_bbox({"facecolor": "white", "pad": 0.3, "lw": 0, "alpha": 0.85})
         if place.leader is not None:

@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+import re
 import textwrap
 import warnings
 import zlib
@@ -18,7 +19,8 @@ from matplotlib.figure import Figure
 from compress.console import printable
 from compress.report.machines import Group
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 COLUMN, PAGE = 3.25, 6.75  # inches, in a two-column paper
 DPI = 240
 MOST_PANELS = 12
@@ -52,7 +54,7 @@ class Look(NamedTuple):
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 PLAIN = Look("#000000", "o")
-LOOKS = {
+LOOKS: dict[tuple[str, ...], Look] = {
     ("ghost",): Look("#56B4E9", "s"),
     ("ghost-pe",): Look("#0072B2", "D"),
     ("ghost-pc",): Look("#009E73", "^"),
@@ -98,7 +100,10 @@ def shortened(text: str, length: int) -> str:
 
 
 def wrapped(text: str, width: int = 18) -> str:
-    return textwrap.fill(shortened(text, 2 * width - 4), width)
+    """A long combination of methods breaks between them."""
+    text = shortened(text, 2 * width - 4)
+    parts = re.split(r"(?<=.)(?=\+)", text, maxsplit=1) if len(text) > 2 * width // 3 else [text]
+    return "\n".join(textwrap.fill(part, width) for part in parts)
 
 
 def panels(count: int, height: float, *, in_a_column: int = 1, **shared: Any) -> tuple[Figure, list[Axes]]:
@@ -148,7 +153,7 @@ class Picture:
             figure.savefig(buffer := io.BytesIO(), format=suffix, **options)
             return buffer.getvalue()
 
-        files = {"png": saved("png", dpi=DPI if vector else DPI // 2)}
+        files = {"png": saved("png", dpi=DPI)}
         figure.set_layout_engine(None)  # it is laid out by now
         if vector:
             files["svg"] = saved("svg", metadata={"Date": None})

@@ -155,7 +155,7 @@ def _broken_note(group: Group) -> str:
 
 
 def _record(group: Group, row: Row, with_precision: bool) -> Record:
-    record: Record = {"model": row.name} | ({"precision": row.precision} if with_precision else {})
+    record: Record = {"model": row.name, "precision": row.precision if with_precision else BLANK}
     record |= {"params (M)": number(row.entry.params, per=MEGA), "MACs (M)": number(row.entry.macs, per=MEGA)}
     record |= _accuracy_cells(row.accuracy, group.main.metric_title)
     for machine, title in group.titles.items():

@@ -60,7 +60,7 @@ def _latency_points(group: Group, rows: Sequence[Row], machine: str) -> dict[tup
     analysis, main, look_of = group.analyses[machine], group.main, looks(group)
     drawn = [(row, speed) for row in rows if (speed := row.speeds.get(machine))]
     usual = mode([speed.lead.timing.runtime for _, speed in drawn if speed.lead] or [NATIVE])
-    points = {}
+    points: dict[tuple[str, str, str], Point] = {}
     for row, speed in drawn:
         if speed.lead is None or row.accuracy is None:
             continue

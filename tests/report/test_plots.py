@@ -109,6 +109,13 @@ def test_each_cpu_has_a_panel_with_its_own_times():
     assert len(plotted(bars.latency, *found).axes) == 3
 
 
+def test_a_wild_interval_does_not_set_the_scale_of_the_latencies():
+    found = study({"baseline": (4, 90)})
+    found.timings[0].samples_ms[:2] = [[4e-4], [4e4]]
+    (axes,) = plotted(bars.latency, found).axes
+    assert 8 < axes.get_xlim()[1] < 20
+
+
 def test_the_kernel_plot_names_the_costliest_and_agrees_with_the_table():
     found = study({"baseline": (4, 90), "l1": (2, 90)})
     names = [("stem",), ("blocks.1.expand", "blocks.1.project"), ("blocks.2", "head"), ("",)]
