@@ -7,7 +7,6 @@ from compress.measure.statistics import NEGLIGIBLE
 from compress.report import scatter
 from compress.report.scatter import Point, Scale
 from compress.report.style import LOOKS, PLAIN, Look, Picture, panels, styled
-from compress.report.summary import runtime_title
 from compress.report.table import counted
 from compress.store.results import METRICS
 
@@ -32,10 +31,10 @@ class Candidate:
 
 def _point(candidate: Candidate, chosen: Candidate) -> Point:
     label, is_chosen = candidate.name, candidate == chosen
-    if is_chosen or (candidate.is_original and candidate.precision != "fp32"):
-        label += f", {candidate.precision}"
     if candidate.is_original and candidate.precision == "fp32":
-        label += f"\non {runtime_title(candidate.runtime)}"
+        label += scatter.on_runtime(candidate.runtime)
+    elif candidate.is_original or is_chosen:
+        label += f"\nin {candidate.precision}"
     look = CHOSEN if is_chosen else PLAIN if candidate.is_original else PASSED
     return Point(label, candidate.ms, candidate.score, look, hollow=candidate.runtime != chosen.runtime, bold=is_chosen)
 

@@ -1,9 +1,11 @@
 """Scores against a cost, with each point labelled where it stands."""
 
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -14,11 +16,13 @@ from matplotlib.transforms import Affine2D, Transform
 
 from compress.report import placing
 from compress.report.style import GREY, SMALL, Look, fix_layout
+from compress.report.summary import runtime_title
 
 HEIGHT = 2.5  # inches
 MARKER_SIZE = 5.5
 MARKER_SCALES = {"*": 1.7, "P": 1.2, "X": 1.2, "D": 0.88, "s": 0.92, "^": 1.15, "v": 1.15}  # so that all weigh the same
 RIM = 3.5  # by which a marker outgrows one that would hide it
+BACKING = {"facecolor": "white", "pad": 0.3, "lw": 0, "alpha": 0.85}  # of a text that a line may run through
 PADDING = np.array([2.0, 1.5])  # around a label
 STEPS_IN_A_DECADE = ((1,), (1, 3), (1, 2, 5), (1, 2, 3, 5), (1, 1.5, 2, 3, 5, 7))
 ROOM = 0.17  # beside the outermost points, as a share of the distance between them
@@ -125,6 +129,11 @@ def cost_axis(axes: Axes, costs: Sequence[float], room_on_right: float = ROOM) -
     axes.xaxis.set_minor_locator(NullLocator())
 
 
+def on_runtime(runtime: str) -> str:
+    """The lower lines of a label. They are narrow, since a wide label seems to belong to a neighbour too."""
+    return "\n" + textwrap.fill(f"on {runtime_title(runtime)}", 12)
+
+
 def level(axes: Axes, score: float) -> None:
     axes.axhline(score, color=GREY, lw=0.6, ls=(0, (4, 2)), zorder=1)
 
@@ -132,9 +141,10 @@ def level(axes: Axes, score: float) -> None:
 def note(axes: Axes, text: str, score: float, colour: str) -> None:
     """At the right edge, just below a score, or above one that is near the bottom."""
     bottom, top = axes.get_ylim()
-    offset, side = ((-1, -2), "top") if score - bottom > 0.09 * (top - bottom) else ((-1, 1), "bottom")
-    edge = axes.get_yaxis_transform()
-    axes.annotate(text, (1, score), offset, edge, "offset points", ha="right", va=side, size=SMALL, color=colour)
+    is_below = score - bottom > 0.09 * (top - bottom)
+    offset, side, backing = ((-1, -2), "top", BACKING) if is_below else ((-1, 1), "bottom", None)
+    look: dict[str, Any] = {"ha": "right", "va": side, "size": SMALL, "color": colour, "bbox": backing}
+    axes.annotate(text, (1, score), offset, axes.get_yaxis_transform(), "offset points", **look)
 
 
 def speedup_arrow(axes: Axes, before: Point, after: Point) -> None:
@@ -213,7 +223,7 @@ def _label(axes: Axes, points: Sequence[Point]) -> None:
         left, _, right, _ = place.box - to_points.transform((point.x, point.score))[0]
         text.set(position=(x, y), multialignment="left" if left > -RIM else "right" if right < RIM else "center")
         if place.covers_a_line:
-            text.set_bbox({"facecolor": "white", "pad": 0.3, "lw": 0, "alpha": 0.85})
+            text.set_bbox(BACKING)
         if place.leader is not None:
             axes.plot(*to_data.transform(place.leader).T, color=point.look.colour, lw=0.45, zorder=2)
 

@@ -52,7 +52,7 @@ def _on_runtimes(filled: set[str]) -> str:
 
 def _runtime_line(timed: Timed, precision: str) -> str:
     other = "" if timed.timing.precision == precision else f", {timed.timing.precision}"
-    return f"\non {runtime_title(timed.timing.runtime)}{other}"
+    return scatter.on_runtime(timed.timing.runtime) + other
 
 
 def _latency_points(group: Group, rows: Sequence[Row], machine: str) -> dict[tuple[str, str, str], Point]:

@@ -71,7 +71,7 @@ def test_models_at_the_same_spot_all_show():
 
 def test_the_plain_model_shows_on_both_runtimes_and_the_arrow_gives_the_total_gain():
     (axes,) = trade_off(study({"baseline": (4, 90), "l1": (2, 89.5), "micro": (1, 88)})).axes
-    assert set(labels(axes)) == {"baseline\non native", "baseline\non ONNX Runtime", "l1", "micro"}
+    assert set(labels(axes)) == {"baseline\non native", "baseline\non ONNX\nRuntime", "l1", "micro"}
     (arrow,) = (text.get_text() for text in axes.texts if "×" in text.get_text())
     assert float(arrow.split("×")[0]) == pytest.approx(4, rel=0.01)
 
@@ -141,7 +141,7 @@ def test_the_frontier_counts_its_gain_from_the_original_on_its_fastest_peer():
     chosen = frontier.Candidate("plan-1", "native", "int8", 1, 89.5, False)
     here, peer = (frontier.Candidate("original", on, "fp32", ms, 90, True) for on, ms in (("native", 4), ("litert", 6)))
     (axes,) = frontier.plot([chosen, here, peer], peer, "top-1", 1).axes
-    assert set(labels(axes)) == {"plan-1, int8", "original\non native", "original\non LiteRT"}
+    assert set(labels(axes)) == {"plan-1\nin int8", "original\non native", "original\non LiteRT"}
     assert {"6.00× as fast", "budget: 1 point"} <= {text.get_text() for text in axes.texts}
 
 
