@@ -2,7 +2,7 @@
 
 from itertools import permutations
 
-from scipy.stats import spearmanr
+import pandas as pd
 
 from compress.report import tables
 from compress.report.analysis import gain
@@ -48,19 +48,19 @@ def macs_as_a_guide(group: Group) -> Table:
     records: list[Record] = []
     for runtime, precision in group.settings:
         for machine, models in group.timings(runtime, precision).items():
-            macs, ms = zip(*((entry.macs, timed.ms) for entry, timed in models.values()), strict=True)
-            if len(set(macs)) < 2 or len(set(ms)) < 2 or not all(macs):
+            costs = {name: {"macs": entry.macs, "ms": timed.ms} for name, (entry, timed) in models.items()}
+            frame = pd.DataFrame.from_dict(costs, orient="index")
+            if (frame.nunique() < 2).any() or not frame.macs.all():
                 continue
-            _, *variants = models.items()
-            excess = {name: timed.ms / (ms[0] * entry.macs / macs[0]) for name, (entry, timed) in variants}
-            worst = max(excess, key=excess.__getitem__)
+            of_the_first = frame / frame.iloc[0]
+            excess = (of_the_first.ms / of_the_first.macs).iloc[1:]
             records.append(
                 {
                     "CPU": group.titles[machine],
                     "runtime": f"{runtime}, {precision}",
-                    "rank correlation": number(float(spearmanr(macs, ms).statistic), 2),
-                    "worst model": worst,
-                    "time ÷ predicted": number(excess[worst], 2),
+                    "rank correlation": number(frame.macs.rank().corr(frame.ms.rank()), 2),
+                    "worst model": str(excess.idxmax()),
+                    "time ÷ predicted": number(excess.max(), 2),
                 }
             )
     note = "Predicted: the first model's time, scaled by MACs. At a rank correlation of 1, MACs give the order."
