@@ -38,7 +38,7 @@ _ATTRIBUTE = "compress_card"
 class Record(BaseModel):
     """An immutable value that is validated when it is made and rejects keys that it does not know."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
     migrations: ClassVar[tuple[Migration, ...]] = ()  # of a record that is a whole file: see store/versioned.py
 
 

@@ -10,7 +10,7 @@ from compress.commands.groups import MethodOptions, ModelOptions, TimingOptions,
 from compress.commands.output import emit, emit_change
 from compress.errors import UserError
 
-SECONDS = 5.0
+SECONDS = 3.0
 
 
 def _show_preview(preview: dict[str, Any], as_json: bool) -> None:

@@ -50,7 +50,7 @@ def _builds(
                 pack.write(file, name)
         engine = system_linker.__name__ if runtime == "native" else artefact.engine
         return {
-            "artefact": artefact._replace(engine=engine, path=inside[0], agreement=None),
+            "artefact": artefact._replace(engine=engine, path=inside[0], agreement=None, cache=None),
             "file_bytes": file_bytes(artefact),
             "agreement": artefact.agreement and artefact.agreement._asdict(),
             **needs,

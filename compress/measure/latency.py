@@ -128,7 +128,7 @@ def _time_parts(job: Job, slots: Sequence[Slot]) -> None:
         if slot["runtime"] == "native":
             from compress.runtimes.native.profile import profile
 
-            slot["layers"] = profile(job, slot["precision"], seconds=0.2)
+            slot["layers"] = profile(job, slot["precision"], seconds=0.1)
 
 
 def _slot_of_export(name: str, model: ExportedModel, config: TimingConfig, corpus: Corpus | None) -> dict[str, Any]:

@@ -43,6 +43,7 @@ class Artefact(NamedTuple):
     shape: tuple[int, ...]  # of a batch of inputs
     threads: int
     agreement: Agreement | None = None  # for int8
+    cache: str | None = None  # a folder in which loading it may keep work for the next time
 
     def load(self) -> Engine:
         return import_module(self.engine).load(self)

@@ -1,16 +1,22 @@
 """The ONNX graph that the peers run: the user's own file if the model is one, and otherwise an export."""
 
 import hashlib
+import inspect
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx
+import torch
 from onnx import numpy_helper
 
+from compress.blocks import layers, resampling
+from compress.cache import cached
 from compress.card import card_of
 from compress.errors import UserError
+from compress.graph.digest import computation_digest
+from compress.models import onnx_write
 from compress.models.onnx_file import original_proto
 from compress.models.onnx_metadata import metadata_for
 from compress.models.onnx_write import to_onnx
@@ -18,6 +24,7 @@ from compress.models.onnx_write import to_onnx
 if TYPE_CHECKING:
     from compress.runtimes.base import Job
 
+CACHE_BYTES = 1 << 29
 TINY = 1e-20  # a weight this small changes no output, but its products can be denormal, which CPUs are slow on
 
 
@@ -50,6 +57,21 @@ def _name_nodes(proto: onnx.ModelProto) -> None:
         taken.add(node.name)
 
 
+def _exported(job: "Job") -> onnx.ModelProto:
+    """For the example's shape, through the cache. What is built from it is compared with PyTorch all the same."""
+    if (digest := computation_digest(job.model, job.example)) is None:
+        return to_onnx(job.model, job.example)
+
+    def export(path: str) -> None:
+        Path(path).write_bytes(to_onnx(job.model, job.example).SerializeToString())
+
+    makers = torch.__version__, *(inspect.getsource(module) for module in (onnx_write, resampling, layers))
+    name = hashlib.sha256(repr((digest, makers)).encode()).hexdigest()
+    proto = onnx.load_from_string(cached("onnx", name, export, CACHE_BYTES))
+    onnx.helper.set_model_props(proto, metadata_for(card_of(job.model), job.outputs))
+    return proto
+
+
 def write_onnx(job: "Job", *, any_batch: bool) -> Path:
     """Its metadata holds the preprocessing and the class names."""
     shape = (None if any_batch else len(job.example), *job.example.shape[1:])
@@ -59,7 +81,7 @@ def write_onnx(job: "Job", *, any_batch: bool) -> Path:
         precision = {"compress.precision": "int8"} if is_quantised(job.given) else {}
         onnx.helper.set_model_props(proto, own | metadata_for(card_of(job.model), job.outputs) | precision)
     else:
-        proto = to_onnx(job.model, job.example, any_batch=any_batch)
+        proto = to_onnx(job.model, job.example, any_batch=True) if any_batch else _exported(job)
     _name_nodes(proto)
     path = job.new_path(".onnx")
     path.write_bytes(proto.SerializeToString())

@@ -39,6 +39,7 @@ def load(artefact: Artefact) -> Engine:
         "INFERENCE_NUM_THREADS": artefact.threads,
         "INFERENCE_PRECISION_HINT": "f32",
         "ENABLE_CPU_PINNING": False,  # the timing worker pins the whole process
+        "CACHE_DIR": artefact.cache or "",
     }
     model, local = ov.Core().compile_model(artefact.path, "CPU", settings), threading.local()
 
@@ -53,7 +54,7 @@ def load(artefact: Artefact) -> Engine:
 def _saved(job: Job, model: ov.Model) -> Artefact:
     path = job.new_path(".xml")
     ov.save_model(model, path, compress_to_fp16=False)
-    return job.artefact(__name__, path)
+    return job.artefact(__name__, path)._replace(cache=str(path.resolve().parent / "cache"))
 
 
 def build(job: Job) -> Artefact:

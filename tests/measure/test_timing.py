@@ -8,10 +8,12 @@ import pytest
 
 from compress import machine
 from compress.measure.timing import session
-from compress.measure.timing.loop import BURST, interleave
+from compress.measure.timing.loop import BURSTS, interleave
 from compress.measure.timing.session import noise_warning
 from compress.runtimes.artefact import Artefact
 from tests.helpers import samples
+
+BURST = BURSTS[-1]
 
 
 def test_calls_are_warmed_up_and_take_turns_in_changing_order():
@@ -25,6 +27,16 @@ def test_calls_are_warmed_up_and_take_turns_in_changing_order():
     assert [set(own) for own in found] == [{10}, {20}, {30}] and len({len(own) for own in found}) == 1
     turns = order[::-1][: len(found[0]) // BURST * 3 * (BURST + 1) : BURST + 1]
     assert len({tuple(turns[start : start + 3]) for start in range(0, len(turns), 3)}) > 1
+
+
+@pytest.mark.parametrize(("seconds", "count"), [(0, 4), (17, 9), (25, 15)])
+def test_slow_calls_get_shorter_bursts(seconds, count):
+    now = [0]
+
+    def call():
+        now[0] += 1
+
+    assert [len(own) for own in interleave([call, call], seconds, lambda: now[0])] == [count] * 2
 
 
 def test_only_a_noisy_machine_gets_advice():

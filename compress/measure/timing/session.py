@@ -124,6 +124,8 @@ def measure(
     wraps the loop over them, for a progress bar.
     """
     check_threads(max(artefact.threads for artefact in artefacts))
+    if environment:  # it may change what a library makes of a model
+        artefacts = [artefact._replace(cache=None) for artefact in artefacts]
     try:
         return _measure_all(artefacts, seconds, environment or {}, watch)
     except WorkerFailed:

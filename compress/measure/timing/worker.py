@@ -41,7 +41,7 @@ def _peak_bytes(artefact: Artefact) -> int:
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
     before = high_water()
-    artefact.load().timed_call(_images(artefact))()
+    artefact._replace(cache=None).load().timed_call(_images(artefact))()
     return high_water() - before
 
 
