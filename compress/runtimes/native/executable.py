@@ -21,6 +21,11 @@ def aligned(size: int) -> np.ndarray:
     return memory[-memory.ctypes.data % ALIGNMENT :][:size]
 
 
+def _address(array: np.ndarray) -> int:
+    """Several times sooner than `array.ctypes.data`, which a small model would notice."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(array)) if array.flags.writeable else array.ctypes.data
+
+
 def output_bounds(shapes: Iterable[Sequence[int]]) -> list[int]:
     """An image's outputs lie one after another in one buffer of floats. Where each starts, and where the last ends."""
     return [0, *itertools.accumulate(map(math.prod, shapes))]
@@ -68,7 +73,7 @@ class Executable:
     def __call__(self, images: np.ndarray) -> list[np.ndarray]:
         count = len(images)
         results = np.empty((count, self.output_size), np.float32)
-        source, sink, memory = images.ctypes.data, results.ctypes.data, self.memory()
+        source, sink, memory = _address(images), _address(results), self.memory()
         for image in range(count):
             self.entry(source + image * (images.nbytes // count), sink + image * (results.nbytes // count), *memory)
         outputs = [results[:, span].reshape(count, *shape) for span, shape in self._outputs]

@@ -84,6 +84,11 @@ class Node:
         return 0
 
     @property
+    def weight_bytes(self) -> int:
+        """Of a dense layer."""
+        return 0
+
+    @property
     def needs_rows(self) -> bool:
         """Whether it cares where a row ends. If no node of a kernel does, its maps are treated as one long row."""
         return self.window is not None

@@ -1,7 +1,9 @@
 """A kernel as Halide functions of (channel, column, row), and the helpers that operators build them with."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
+from math import ceil
 from typing import Any
 
 import halide as hl
@@ -9,6 +11,7 @@ import numpy as np
 
 from compress.runtimes.native.fusion import Kernel, Stage
 from compress.runtimes.native.node import Node, Role, Size
+from compress.runtimes.native.prefetch import Prefetch
 from compress.runtimes.native.targets import CACHE_LINE, Target
 
 c, x, y = map(hl.Var, ("c", "x", "y"))
@@ -17,6 +20,7 @@ SHIFT = hl.TailStrategy.ShiftInwards  # the last tile overlaps the one before, s
 GUARD = hl.TailStrategy.GuardWithIf
 ROUND_UP = hl.TailStrategy.RoundUp
 STRIP_PIXELS = 48  # enough to repay reading a panel of weights
+HEAVY_BYTES = 32 << 10  # fewer weights than this stay in a near cache
 PARALLEL_MACS = 200_000  # less work than this costs more to share out than to do
 Extents = tuple[int, ...]  # the innermost first, as Halide has them
 
@@ -51,11 +55,26 @@ class Layout:
         return (1, node.pixels) if self.flat else node.size
 
     @cached_property
+    def reads_weights_once(self) -> bool:
+        """Whether they so outweigh the inputs that the map is best taken as one strip."""
+        *inner, last = self.kernel.stages
+        read = sum(source.root.nbytes(self.target) for source in last.sources if last.window_on(source))
+        return not any(stage.lead.macs for stage in inner) and last.lead.weight_bytes > max(2 * read, HEAVY_BYTES)
+
+    @property
+    def panel_threads(self) -> int:
+        """The threads that share out the output's channels rather than its pixels, so that each reads fewer weights."""
+        enough = self.kernel.output.channels >= 2 * self.target.lanes * self.threads
+        return self.threads if self.reads_weights_once and enough else 1
+
+    @cached_property
     def strip_rows(self) -> int:
         """Rows of the output that are finished together."""
         height, width = self.kernel.output.size
         if self.flat or self.kernel.stages[-1].role is not Role.DENSE:
             return 1
+        if self.reads_weights_once:
+            return ceil(height / (self.threads // self.panel_threads))
         enough = (rows for rows in (1, 2, 4) if height % rows == 0 and rows * width >= STRIP_PIXELS)
         return next(enough, 2 - height % 2)
 
@@ -84,9 +103,18 @@ def _fix(buffer: Any, extents: Extents, strides: Extents, aligned: bool) -> None
         buffer.set_host_alignment(CACHE_LINE)
 
 
-def _buffer(dtype: np.dtype, extents: Extents, strides: Extents = (), aligned: bool = True) -> hl.ImageParam:
+def _buffer(dtype: np.dtype, extents: Extents, strides: Extents, aligned: bool) -> hl.ImageParam:
     buffer = hl.ImageParam(halide_type(dtype), len(extents))
-    _fix(buffer, extents, strides or tuple(np.cumprod([1, *extents[:-1]]).tolist()), aligned)
+    _fix(buffer, extents, strides, aligned)
+    return buffer
+
+
+def _constant(array: np.ndarray) -> hl.ImageParam:
+    """Its extents are left open, since a prefetch may run on into the next layer's weights."""
+    buffer = hl.ImageParam(halide_type(array.dtype), array.ndim)
+    for axis, stride in enumerate(np.cumprod([1, *array.shape[:0:-1]]).tolist()):
+        buffer.dim(axis).set_min(0).set_stride(stride)
+    buffer.set_host_alignment(CACHE_LINE)
     return buffer
 
 
@@ -95,8 +123,9 @@ class Pipeline:
 
     def __init__(self, layout: Layout) -> None:
         self.layout, self.target, kernel = layout, layout.target, layout.kernel
-        self.constants = {key: _buffer(array.dtype, array.shape[::-1]) for key, array in layout.constants.items()}
+        self.constants = {key: _constant(array) for key, array in layout.constants.items()}
         self.inner: dict[Node, Any] = {}  # what an operator's define() leaves for its schedule()
+        self.prefetches: dict[Node, list[Prefetch]] = defaultdict(list)  # likewise
         self.funcs: dict[Node, Any] = {
             node: _buffer(node.dtype, *self.geometry(node), aligned=not node.planar) for node in kernel.inputs
         }
@@ -126,10 +155,12 @@ class Pipeline:
         func[c, x, y] = values[stage.root]
         return func
 
-    def read_clamped(self, source: Node, column: hl.Expr, row: hl.Expr) -> tuple[hl.Expr, hl.Expr, hl.Expr]:
+    def read_clamped(
+        self, source: Node, column: hl.Expr, row: hl.Expr, channel: hl.Expr | hl.Var | int = c
+    ) -> tuple[hl.Expr, hl.Expr, hl.Expr]:
         """The nearest value inside `source`, and whether the column and the row are inside already."""
         height, width = source.size
-        value = self.funcs[source][c, hl.clamp(hl.likely(column), 0, width - 1), hl.clamp(row, 0, height - 1)]
+        value = self.funcs[source][channel, hl.clamp(hl.likely(column), 0, width - 1), hl.clamp(row, 0, height - 1)]
         return value, (column >= 0) & (column < width), (row >= 0) & (row < height)
 
     def vectorise_channels(self, func: hl.Func) -> None:

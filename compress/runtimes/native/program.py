@@ -64,12 +64,12 @@ def _allocate(kernels: list[Kernel], outputs: list[Node], program: Program) -> d
     live: dict[Node, range] = {}
     for number, kernel in enumerate(kernels):
         if kernel.output not in places:
-            size, start = -(-kernel.output.nbytes(program.target) // CACHE_LINE) * CACHE_LINE, 0
+            size, start = -(-kernel.output.nbytes(program.target) // CACHE_LINE) * CACHE_LINE, CACHE_LINE
             for span in sorted(live.values(), key=lambda span: span.start):
                 if start + size > span.start:
                     start = span.stop
             places[kernel.output], live[kernel.output] = ("arena", start), range(start, start + size)
-            program.arena_bytes = max(program.arena_bytes, start + size)
+            program.arena_bytes = max(program.arena_bytes, start + size + CACHE_LINE)
         live = {node: span for node, span in live.items() if last_use[node] > number}
     return places
 

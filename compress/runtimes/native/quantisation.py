@@ -107,7 +107,8 @@ def _levels(source: Node, grid: Grid, users: dict[Node, list[Node]], alone: bool
     dtype, shift = np.dtype(target.activations), grid.zero + 0.5
     if source.planar:
         scale, shift = _floats(1 / grid.step), _floats(shift)
-        return ImageBytes(inputs=[source], shape=source.shape, dtype=dtype, scale=scale, shift=shift)
+        image, padding = (source.inputs[0], source.padding) if isinstance(source, Pad) else (source, (0, 0))
+        return ImageBytes(inputs=[image], shape=source.shape, dtype=dtype, padding=padding, scale=scale, shift=shift)
     if alone and isinstance(source, Pad) and users[source.inputs[0]] == [source]:
         inside = _levels(source.inputs[0], grid, users, alone, target)
         return replace(source, inputs=[inside], dtype=dtype, zero=(grid.zero - target.offset).astype(dtype))

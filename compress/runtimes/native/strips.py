@@ -9,7 +9,7 @@ from compress.runtimes.native.node import Role
 from compress.runtimes.native.operators.convolution import Conv
 from compress.runtimes.native.pipeline import GUARD, Layout, Pipeline, c, x, y
 
-strip, task = hl.Var("strip"), hl.Var("task")
+strip, task, panel_task = map(hl.Var, ("strip", "task", "panel_task"))
 STACK_BYTES = 128 << 10
 BLOCK_BYTES = 192 << 10  # of inputs, which stay in the second-level cache while every panel of weights passes over them
 
@@ -42,6 +42,15 @@ def _strips_of_rows(pipeline: Pipeline, last: Stage, threads: int) -> None:
     last.lead.schedule(pipeline, output)
 
 
+def _share_panels(pipeline: Pipeline, last: Stage) -> None:
+    """Each thread computes the inner stages for itself."""
+    layout, conv = pipeline.layout, last.lead
+    assert isinstance(conv, Conv)
+    panels = conv.width(layout.target) // (conv.tile(layout).vectors * layout.target.lanes)
+    pipeline.output.split(c, panel_task, c, ceil(panels / layout.panel_threads), GUARD)
+    pipeline.output.reorder(c, strip, task, panel_task).never_partition([c, panel_task]).parallel(panel_task)
+
+
 def _buffer(pipeline: Pipeline, stage: Stage) -> None:
     """Where an inner stage is computed and kept."""
     layout, target, node, func = pipeline.layout, pipeline.target, stage.root, pipeline.funcs[stage.root]
@@ -59,7 +68,8 @@ def _buffer(pipeline: Pipeline, stage: Stage) -> None:
         return
     func.bound(x, 0, node.shape[1])
     held, advance = _rows_of(layout, stage)
-    if held > advance:  # windows overlap: keep the rows that the next strip needs again
+    if held > advance and layout.strip_rows < layout.kernel.output.shape[0]:
+        # Windows overlap: keep the rows that the next strip needs again.
         held = 1 << (held - 1).bit_length()
         func.store_at(pipeline.output, task).fold_storage(y, held)
     else:
@@ -76,9 +86,12 @@ def schedule(pipeline: Pipeline) -> None:
     if last.role in (Role.COPY, Role.WHOLE):
         last.lead.schedule(pipeline, output)
         return
-    threads, in_pixels = pipeline.layout.threads, pipeline.layout.flat and last.root.pixels > 1
-    (_strips_of_pixels if in_pixels else _strips_of_rows)(pipeline, last, threads)
-    if threads > 1:
+    layout = pipeline.layout
+    in_pixels = layout.flat and last.root.pixels > 1
+    (_strips_of_pixels if in_pixels else _strips_of_rows)(pipeline, last, layout.threads // layout.panel_threads)
+    if layout.panel_threads > 1:
+        _share_panels(pipeline, last)
+    elif layout.threads > 1:
         output.parallel(task)
     for stage in inner:
         stage.lead.schedule(pipeline, pipeline.funcs[stage.root])

@@ -9,6 +9,7 @@ from compress.machine import instruction_sets
 from compress.machine_code import host_target
 
 CACHE_LINE = 64
+LINE_FLOATS = CACHE_LINE // 4
 LATENCY = 4  # cycles before a sum can take the next multiply-add
 PORTS = 2  # multiply-adds that start in a cycle
 

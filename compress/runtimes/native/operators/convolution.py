@@ -10,18 +10,23 @@ A *run* is the neighbouring channels that the target's integer instruction sums 
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from math import ceil, gcd
 
 import halide as hl
 import numpy as np
 
 from compress.runtimes.native.node import FLOAT, Constants, Node, Role, Size, Window
+from compress.runtimes.native.operators.elementwise import PIECEWISE_LINEAR, Unary
 from compress.runtimes.native.operators.indices import Indices
-from compress.runtimes.native.pipeline import SHIFT, Layout, Pipeline, c, ci, unroll_vectors, x, xi, y, yi
-from compress.runtimes.native.targets import LATENCY, PORTS, Target
+from compress.runtimes.native.pipeline import HEAVY_BYTES, SHIFT, Layout, Pipeline, c, ci, unroll_vectors, x, xi, y, yi
+from compress.runtimes.native.prefetch import Prefetch
+from compress.runtimes.native.targets import LATENCY, LINE_FLOATS, PORTS, Target
 
 L1_WEIGHTS = 12 << 10  # weights this small stay in the first-level cache, beside the pixels that stream past
 MOST_UNROLLED_TAPS = 7
+EPILOGUE_REGISTERS = 6  # for a polynomial's coefficients, which LLVM would keep at the cost of spilling the sums
+PREFETCHED_PIXELS = 400  # with more than this to share them, the wait for the weights hardly counts
 panel = hl.Var("panel")
 
 
@@ -70,8 +75,13 @@ def _fits(tile: Tile, target: Target, integer: bool) -> bool:
     return sums_and_weights + (1 if not integer else 2 if target.dot == 2 else 4) <= target.registers
 
 
-def best_tile(vectors: int, region: Size, target: Target, integer: bool) -> Tile:
-    """The tile that covers `vectors` of channels over a `region` of pixels in the fewest cycles."""
+def _has_many_constants(node: Node) -> bool:
+    return isinstance(node, Unary) and node.function not in PIECEWISE_LINEAR
+
+
+@cache
+def best_tile(vectors: int, region: Size, target: Target, integer: bool, threads: int = 1) -> Tile:
+    """The tile that covers a `region` of pixels in the fewest cycles, for `threads` that share the `vectors`."""
 
     def cycles(tile: Tile) -> float:
         pixels = tile.columns * tile.rows
@@ -79,7 +89,8 @@ def best_tile(vectors: int, region: Size, target: Target, integer: bool) -> Tile
         step = max(pixels * tile.vectors / PORTS, broadcasts, LATENCY)
         # The loop's own cost, and slack for cache misses: fewer loads leave more, and the weights miss most.
         step += 1 + (pixels + 2 * tile.vectors) / 16
-        return step * vectors / tile.vectors * ceil(region[1] / tile.columns) * ceil(region[0] / tile.rows)
+        panels = ceil(vectors // tile.vectors / threads)
+        return step * panels * ceil(region[1] / tile.columns) * ceil(region[0] / tile.rows)
 
     tiles = (
         Tile(across, columns, rows)
@@ -98,6 +109,7 @@ class _Loop:
     domain: hl.RDom  # over the channels of a run, the runs that are loaded together, such loads, columns and rows
     loads: int
     loaded: hl.Func | None  # the inputs, if they wait in registers
+    prefetches: list[Prefetch]
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
@@ -118,6 +130,10 @@ class Conv(Node):
     @property
     def macs(self) -> int:
         return self.pixels * sum(part.weight.size for part in self.parts)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(part.weight.nbytes for part in self.parts)
 
     @property
     def run(self) -> int:
@@ -147,17 +163,21 @@ class Conv(Node):
         return [Indices(f"starts{number}", part.channels[:: self.run]) for number, part in enumerate(self.parts)]
 
     def tile(self, layout: Layout) -> Tile:
-        rows = layout.strip_rows if self is layout.kernel.stages[-1].anchor else 1
-        vectors = layout.target.padded(self.channels) // layout.target.lanes
-        return best_tile(vectors, (rows, layout.size(self)[1]), layout.target, self.quantisation is not None)
+        target, stage = layout.target, next(stage for stage in layout.kernel.stages if stage.anchor is self)
+        rows = layout.strip_rows if stage is layout.kernel.stages[-1] else 1
+        vectors = target.padded(self.channels) // target.lanes
+        if target.lanes == 16 and any(map(_has_many_constants, stage.nodes)):
+            target = replace(target, registers=target.registers - EPILOGUE_REGISTERS)
+        region = rows, layout.size(self)[1]
+        return best_tile(vectors, region, target, self.quantisation is not None, layout.panel_threads)
 
     @property
     def finishes_pixels_first(self) -> bool:
         """Or else each panel of weights passes over all pixels before the next one does."""
-        return sum(part.weight.nbytes for part in self.parts) <= L1_WEIGHTS
+        return self.weight_bytes <= L1_WEIGHTS
 
     def settings(self, layout: Layout) -> object:
-        return self.finishes_pixels_first, [starts.settings() for starts in self._run_starts()]
+        return self.weight_bytes, [starts.settings() for starts in self._run_starts()]
 
     def constants(self, layout: Layout) -> Constants:
         packed, panel_width = {"bias": layout.per_channel(self.bias)}, self.tile(layout).vectors * layout.target.lanes
@@ -178,6 +198,25 @@ class Conv(Node):
             return hl.i32(hl.i16(value) * hl.i16(weight))
         return hl.i32(value) * hl.i32(weight)
 
+    def _prefetches(self, pipeline: Pipeline, number: int) -> list[Prefetch]:
+        """Each tile fetches an equal share of the next panel, or the first would wait for all of it."""
+        layout, tile = pipeline.layout, self.tile(pipeline.layout)
+        heavy = self.weight_bytes > HEAVY_BYTES and self.pixels <= PREFETCHED_PIXELS
+        if not heavy or self is not layout.kernel.stages[-1].anchor or layout.target.architecture != "x86":
+            return []
+        across, down = layout.size(self)[1] // tile.columns, layout.strip_rows // tile.rows
+        own_tile = y % down * across + x
+        weight, (run, column, row) = pipeline.constants[self, f"weight{number}"], (hl.Var() for _ in range(3))
+        runs, (rows, columns) = len(self.parts[number].channels) // self.run, self.window.kernel
+        step, steps = (row * columns + column) * runs + run, rows * columns * runs
+        panel_width = tile.vectors * layout.target.lanes
+        share = ceil(panel_width / (across * down))  # in each step, in output channels
+        first = (own_tile * steps + step) * share
+        return [
+            Prefetch(weight, (run, column, row, x, y, panel), (0, first + offset, 0, 0, 0, panel + 1))
+            for offset in range(0, share, LINE_FLOATS)
+        ]
+
     def _accumulate(self, pipeline: Pipeline, sums: hl.Func, number: int, runs: range, together: int) -> _Loop:
         source, starts = self.inputs[number], self._run_starts()[number]
         loads, kernel = len(runs) // together, self.window.kernel
@@ -194,11 +233,13 @@ class Conv(Node):
             loaded, indices = hl.Func("loaded"), (c, hl.Var(), hl.Var(), hl.Var())
             loaded[*indices, x, y] = read(*indices)
         value = read(*place) if loaded is None else loaded[*place, x, y]
-        run = runs.start + load * together + in_load
+        run, prefetches = runs.start + load * together + in_load, self._prefetches(pipeline, number)
+        tile = self.tile(pipeline.layout)
+        run += sum(each.zero(run, column, row, x // tile.columns, y // tile.rows, panel) for each in prefetches)
         sums[c, x, y, panel] += self._product(
             value, pipeline.constants[self, f"weight{number}"][in_run, c, run, column, row, panel]
         )
-        return _Loop(domain, loads, loaded)
+        return _Loop(domain, loads, loaded, prefetches)
 
     def _loops(self, pipeline: Pipeline, sums: hl.Func) -> Iterator[_Loop]:
         target = pipeline.target
@@ -239,6 +280,8 @@ class Conv(Node):
             unroll_vectors(update, target.lanes).unroll(x).unroll(y).unroll(in_load)
             if self.run > 1:
                 update.atomic().vectorize(in_run)
+            for prefetch in loop.prefetches:
+                prefetch.schedule(sums, in_load).bound_extent(x, 1).bound_extent(y, 1)
             if loop.loaded is not None:
                 loop.loaded.compute_at(sums, load).store_in(hl.MemoryType.Register).vectorize(c).unroll(x).unroll(y)
             elif loop.loads <= 4 and self.needs_rows:  # too short to repay a branch

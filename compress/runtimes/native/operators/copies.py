@@ -1,17 +1,28 @@
 """Copies, for when the channels or the elements of a tensor are not where its reader needs them."""
 
 from dataclasses import dataclass
+from functools import partial, reduce
+from itertools import pairwise
+from typing import NamedTuple
 
 import halide as hl
 import numpy as np
 
 from compress.runtimes.native.node import Constants, Node, Role
 from compress.runtimes.native.operators.indices import Indices
-from compress.runtimes.native.pipeline import GUARD, SHIFT, Layout, Pipeline, c, x, xi, y
+from compress.runtimes.native.pipeline import GUARD, ROUND_UP, SHIFT, Layout, Pipeline, c, ci, unroll_vectors, x, xi, y
 from compress.runtimes.native.targets import Target
 
+SHORTEST_RUN = 4  # channels on average, for a run to be moved as vectors
 PIXELS_TOGETHER = 8  # which share the look-up of each channel's place
 TRANSPOSED_ROWS = 16  # moved together, so that both sides use whole cache lines
+
+
+class _Run(NamedTuple):
+    source: int
+    read: int  # the first channel
+    write: int
+    length: int
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
@@ -22,6 +33,17 @@ class Gather(Node):
 
     role = Role.COPY
 
+    @property
+    def _runs(self) -> list[_Run]:
+        """The moves as runs of neighbouring channels, if they are long enough to be taken as vectors."""
+        runs = []
+        for number, (read, write) in enumerate(self.moves):
+            breaks = np.flatnonzero((np.diff(read) != 1) | (np.diff(write) != 1)) + 1
+            for first, end in pairwise([0, *breaks, len(read)]):
+                runs.append(_Run(number, int(read[first]), int(write[first]), int(end - first)))
+        few = len(runs) <= max(len(self.inputs), self.channels // SHORTEST_RUN)
+        return runs if few and self.pixels > 1 and not any(source.planar for source in self.inputs) else []
+
     def _indices(self) -> list[tuple[Indices, Indices]]:
         return [
             (Indices(f"read{number}", read), Indices(f"write{number}", write))
@@ -29,23 +51,45 @@ class Gather(Node):
         ]
 
     def settings(self, layout: Layout) -> object:
-        return [each.settings() for pair in self._indices() for each in pair]
+        return self._runs or [each.settings() for pair in self._indices() for each in pair]
 
     def constants(self, layout: Layout) -> Constants:
-        return {name: table for pair in self._indices() for each in pair for name, table in each.constants().items()}
+        indices = [] if self._runs else [each for pair in self._indices() for each in pair]
+        return {name: table for each in indices for name, table in each.constants().items()}
+
+    def _with_run(self, pipeline: Pipeline, others: hl.Expr, run: _Run) -> hl.Expr:
+        """A vector that holds only part of a run reaches beyond the pixel, and perhaps into the arena's margin."""
+        source = self.inputs[run.source]
+        channel = hl.unsafe_promise_clamped(c + (run.read - run.write), 0, source.channels - 1)
+        return hl.select((c >= run.write) & (c < run.write + run.length), pipeline.funcs[source][channel, x, y], others)
 
     def define(self, pipeline: Pipeline, *values: hl.Expr) -> hl.Func:
         copy, domains = hl.Func("gather"), []
-        copy[c, x, y] = hl.f32(0)
-        for source, (read, write) in zip(self.inputs, self._indices(), strict=True):
+        copy[c, x, y] = reduce(partial(self._with_run, pipeline), self._runs, hl.f32(0))
+        for source, (read, write) in [] if self._runs else zip(self.inputs, self._indices(), strict=True):
             domains.append(domain := hl.RDom([(0, len(read))]))
             value = pipeline.funcs[source][read.below(source.channels, pipeline, self, domain.x), x, y]
             copy[write.below(self.channels, pipeline, self, domain.x), x, y] = value
         pipeline.inner[self] = copy, domains
         return hl.lambda_func(c, x, y, copy[c, x, y])
 
+    def _schedule_runs(self, pipeline: Pipeline, func: hl.Func) -> None:
+        """Channels are unrolled, so that each vector loads only from the runs that it holds."""
+        lanes, (copy, _) = pipeline.target.lanes, pipeline.inner[self]
+        if not self.planar:
+            unroll_vectors(func, lanes)
+            return
+        channels, width, _ = pipeline.geometry(self)[0]
+        func.split(x, x, xi, min(lanes, width), SHIFT).split(c, c, ci, min(lanes, channels), SHIFT)
+        func.reorder(xi, ci, c, x).vectorize(xi).unroll(ci).never_partition_all()
+        if len(self._runs) > 1:
+            func.unroll(c)
+        copy.compute_at(func, c).store_in(hl.MemoryType.Register).vectorize(c, lanes, ROUND_UP).unroll(x)
+
     def schedule(self, pipeline: Pipeline, func: hl.Func) -> None:
-        """A few pixels are put together at a time. Runs of channels move as vectors."""
+        """A few pixels are put together at a time."""
+        if self._runs:
+            return self._schedule_runs(pipeline, func)
         lanes, (copy, domains) = pipeline.target.lanes, pipeline.inner[self]
         channels, width, _ = pipeline.geometry(self)[0]
         func.split(x, x, xi, min(PIXELS_TOGETHER, width), SHIFT).reorder(c, xi, x).never_partition([x])

@@ -16,16 +16,17 @@ f32 = hl.f32
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 # The minimax polynomial for 2ˣ from -½ to ½, highest power first. Its relative error is under 10⁻⁷.
 EXP2_COEFFICIENTS = (0.00132694764, 0.00967192591, 0.055507631, 0.240222312, 0.693146905, 1.0)
+ROUNDER = 1.5 * 2**23  # adding it rounds a float to an integer, which is left in the low bits
 LARGEST = float(np.finfo(np.float32).max)  # stands for infinity, which Halide assumes away
 
 
 def _exp2(v: hl.Expr) -> hl.Expr:
     """A polynomial for the fraction, with the whole part added straight to the exponent's bits."""
     v = hl.clamp(v, -120, 127)
-    whole = hl.round(v)
-    fraction = v - whole
+    bits = hl.reinterpret(hl.Int(32), v + f32(ROUNDER))  # Halide's round() takes AVX-512 vectors half at a time
+    fraction = v - f32(bits - int(np.float32(ROUNDER).view(np.int32)))
     power = reduce(lambda higher, coefficient: higher * fraction + coefficient, map(f32, EXP2_COEFFICIENTS))
-    return hl.reinterpret(hl.Float(32), hl.reinterpret(hl.Int(32), power) + (hl.i32(whole) << 23))
+    return hl.reinterpret(hl.Float(32), hl.reinterpret(hl.UInt(32), power) + (hl.u32(bits) << 23))
 
 
 def _exp(v: hl.Expr) -> hl.Expr:
@@ -93,6 +94,7 @@ UNARY: dict[str, Callable[..., hl.Expr]] = {
     "exp": _exp,
     **{name: getattr(hl, name) for name in ("log", "sqrt", "abs", "erf", "sin", "cos")},
 }
+PIECEWISE_LINEAR = {"relu", "relu6", "clamp", "leaky_relu", "hardsigmoid", "hardswish", "abs"}
 BINARY: dict[str, Callable[[hl.Expr, hl.Expr], hl.Expr]] = {
     "add": operator.add,
     "sub": operator.sub,

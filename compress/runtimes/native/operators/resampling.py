@@ -11,7 +11,10 @@ import numpy as np
 from compress.runtimes.native.node import Constants, Node, Role, Size
 from compress.runtimes.native.operators.elementwise import to_level
 from compress.runtimes.native.pipeline import SHIFT, Layout, Pipeline, c, halide_type, x, xi, y
-from compress.runtimes.native.targets import Target
+from compress.runtimes.native.prefetch import Prefetch
+from compress.runtimes.native.targets import LINE_FLOATS, Target
+
+PREFETCHED_BYTES, ROWS_AHEAD = 64 << 10, 4  # an image is read in short bursts, which the CPU does not foresee
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
@@ -33,15 +36,31 @@ class Pad(Node):
     def constants(self, layout: Layout) -> Constants:
         return {} if self.zero is None else {"zero": layout.per_channel(self.zero)}
 
-    def define(self, pipeline: Pipeline, *values: hl.Expr) -> hl.Expr:
+    def _padded(self, pipeline: Pipeline, channel: hl.Var | int) -> hl.Expr:
         top, left = self.padding
-        zero = 0 if self.zero is None else pipeline.constants[self, "zero"][c]
-        value, column_inside, row_inside = pipeline.read_clamped(self.inputs[0], x - left, y - top)
+        zero = 0 if self.zero is None else pipeline.constants[self, "zero"][channel]
+        (source,) = self.inputs
+        value, column_inside, row_inside = pipeline.read_clamped(source, x - left, y - top, channel)
+        if source.planar and source.nbytes(pipeline.target) > PREFETCHED_BYTES:
+            height, width = source.size
+            ahead = c, hl.min(x * LINE_FLOATS, width - 1), hl.min(y + ROWS_AHEAD, height - 1)
+            prefetch = Prefetch(pipeline.funcs[source], (x, c, y), ahead)
+            pipeline.prefetches[self].append(prefetch)
+            value += prefetch.zero(x // LINE_FLOATS, channel, y)
         return hl.select(column_inside, hl.likely(hl.select(row_inside, value, zero)), zero)
+
+    def define(self, pipeline: Pipeline, *values: hl.Expr) -> hl.Expr:
+        return self._padded(pipeline, c)
+
+    def _prefetch(self, pipeline: Pipeline, func: hl.Func) -> None:
+        for prefetch in pipeline.prefetches[self]:
+            prefetch.schedule(func, y)
 
     def schedule(self, pipeline: Pipeline, func: hl.Func) -> None:
         if self.planar:
-            func.reorder_storage(x, y, c).vectorize(x, min(pipeline.target.lanes, self.shape[1]), SHIFT)
+            func.reorder_storage(x, y, c).split(x, x, xi, min(pipeline.target.lanes, self.shape[1]), SHIFT)
+            func.reorder(xi, x, c).vectorize(xi)
+            self._prefetch(pipeline, func)
             return
         pipeline.vectorise_channels(func)
         left, width = self.padding[1], self.inputs[0].shape[1]
@@ -51,17 +70,11 @@ class Pad(Node):
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
-class ImageBytes(Node):
-    """A planar image as four bytes for each pixel, which is one run for a dot-product instruction."""
+class ImageBytes(Pad):
+    """A planar image, padded, as four bytes for each pixel, which is one run for a dot-product instruction."""
 
     scale: np.ndarray
     shift: np.ndarray
-
-    role = Role.LIGHT
-
-    @property
-    def needs_rows(self) -> bool:
-        return True
 
     def width(self, target: Target) -> int:
         return 4
@@ -72,17 +85,16 @@ class ImageBytes(Node):
     def define(self, pipeline: Pipeline, *values: hl.Expr) -> hl.Expr:
         """A pixel is put together in one 32-bit word, which needs no shuffles."""
         word, (scale, shift) = hl.Func("word"), (pipeline.constants[self, name] for name in ("scale", "shift"))
-        scaled = (
-            pipeline.funcs[self.inputs[0]][colour, x, y] * scale[colour] + shift[colour]
-            for colour in range(self.channels)
-        )
+        scaled = (self._padded(pipeline, colour) * scale[colour] + shift[colour] for colour in range(self.channels))
         levels = (to_level(value, 0, 255, 0, np.dtype("uint32")) << 8 * colour for colour, value in enumerate(scaled))
         word[x, y] = reduce(or_, levels) ^ hl.u32(pipeline.target.offset) * 0x01010101
         pipeline.inner[self] = word
         return hl.extract_bits(halide_type(self.dtype), word[x, y], 8 * c)
 
     def schedule(self, pipeline: Pipeline, func: hl.Func) -> None:
-        func.bound(c, 0, 4).vectorize(c).split(x, x, xi, min(pipeline.target.lanes, self.shape[1]), SHIFT).vectorize(xi)
+        func.bound(c, 0, 4).split(x, x, xi, min(pipeline.target.lanes, self.shape[1]), SHIFT)
+        func.fuse(c, xi, xi).vectorize(xi)  # the form in which Halide sees that the bytes stay where they are
+        self._prefetch(pipeline, func)
         pipeline.inner[self].compute_at(func, x).store_in(hl.MemoryType.Register).vectorize(x)
 
 

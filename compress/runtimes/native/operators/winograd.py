@@ -29,9 +29,9 @@ import numpy as np
 from compress.runtimes.native.node import FLOAT, Constants, Node, Role, Window
 from compress.runtimes.native.operators.convolution import Part
 from compress.runtimes.native.operators.indices import Indices
-from compress.runtimes.native.operators.winograd_plan import LINE_FLOATS, Plan, Work, best_plan
+from compress.runtimes.native.operators.winograd_plan import Plan, Work, best_plan
 from compress.runtimes.native.pipeline import GUARD, Layout, Pipeline, c, lane, unroll_vectors, x, xi, y, yi
-from compress.runtimes.native.targets import Target
+from compress.runtimes.native.targets import LINE_FLOATS, Target
 
 # By the side of a tile. The last point is always infinity. Points in ± pairs share half of their arithmetic, and these
 # two, whose powers stay near 1 and are exact in binary, round less than the textbook's 1 and 2.

@@ -15,7 +15,6 @@ from compress.runtimes.native.targets import CACHE_LINE, LATENCY, PORTS, Target
 
 SIDES = 2, 4
 MOST_TILES, MOST_VECTORS = 64, 4  # in a block, and in a panel
-LINE_FLOATS = CACHE_LINE // FLOAT.itemsize
 L2_BYTES = 1 << 20
 PREFETCH_BYTES = 256 << 10  # fewer weights than this do not repay prefetching
 MEMORY_RATE, L3_RATE, L2_RATE = 8, 16, 64  # bytes in a cycle
