@@ -1,7 +1,9 @@
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -15,6 +17,7 @@ from compress.machine import instruction_sets
 from compress.methods import PAPER_METHODS
 from compress.runtimes import build
 from compress.runtimes.base import Job
+from tests.dense_networks import UNet
 from tests.helpers import Residual, Shuffled, classifier, error, mixed, needs_native
 from tests.weights import lively
 
@@ -72,6 +75,34 @@ def test_any_shape(size, widths, kernel, stride, act, method, threads):
 def test_a_prime_number_of_vectors():
     x = torch.randn(1, 3, 21, 23)
     check(classifier(ConvUnit(3, 176, 3), Residual(176, 208), Shuffled(176), nn.Upsample(scale_factor=2), width=176), x)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_layers_whose_weights_outweigh_their_maps(threads):
+    layers = ConvUnit(3, 64, 3), ConvUnit(64, 208, 3, 2), ConvUnit(208, 24, 3, 2), ConvUnit(24, 1100)
+    check(
+        nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Conv2d(1100, 300, 1)),
+        torch.randn(1, 3, 9, 13),
+        threads=threads,
+    )
+
+
+def test_more_callers_and_threads_than_cores_get_their_own_answers():
+    x = torch.randn(6, 3, 48, 48)
+    model = lively(nn.Sequential(ConvUnit(3, 32, 3), Residual(32, 64), ConvUnit(32, 8)), x)
+    run = compress.compile(model, x[:1], "native", threads=os.cpu_count() + 1)
+    with ThreadPoolExecutor(4) as callers:
+        answers = list(callers.map(run, x.split(1) * 50))
+    assert error(np.concatenate(answers), model(x).repeat(50, 1, 1, 1)) < 1e-4
+
+
+def test_int8_maps_stay_in_bytes_through_pooling_and_pixel_shuffles(tmp_path):
+    from compress.runtimes.native.program import compile_program
+
+    x = torch.randn(2, 3, 64, 64)
+    job = Job(lively(UNet(widths=(16, 32), classes=1), x), x[:1], tmp_path, calibration=x)
+    operators = "+".join(step.operators for step in compile_program(job, "int8").steps).split("+")
+    assert {"maxpool", "remap"} <= set(operators) and "quantise" not in operators
 
 
 def test_the_operators_of_other_families():

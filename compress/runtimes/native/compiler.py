@@ -6,6 +6,7 @@ import halide as hl
 
 from compress.cache import cached
 from compress.machine_code import assemble, symbol_for
+from compress.runtimes.native import team
 from compress.runtimes.native.node import Node
 from compress.runtimes.native.pipeline import Layout, Pipeline
 from compress.runtimes.native.strips import schedule
@@ -37,6 +38,7 @@ def kernel_object(name: str, layout: Layout) -> bytes:
         target, pipeline = layout.target, Pipeline(layout)
         schedule(pipeline)
         bare = f"{target.halide}-no_asserts-no_bounds_query-no_runtime"  # the caller checks shapes
+        bare += "-user_context" * (layout.threads > 1)
         if target.cpu and any(array.dtype == "int8" for array in layout.constants.values()):
             # Halide uses VNNI only for Zen 4 and later. Its output for those is finished for the CPU that has less.
             pipeline.output.compile_to_llvm_assembly(path, pipeline.arguments, name, hl.Target(f"{bare}-avx512_zen4"))
@@ -44,4 +46,4 @@ def kernel_object(name: str, layout: Layout) -> bytes:
         else:
             pipeline.output.compile_to_object(path, pipeline.arguments, name, hl.Target(bare))
 
-    return cached("kernels", name, emit)
+    return team.joined(cached("kernels", name, emit))

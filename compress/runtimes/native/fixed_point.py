@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from compress.runtimes.native.node import Node, Role, ordered, users_of
+from compress.runtimes.native.node import Node, Role, Users, ordered, users_of
 from compress.runtimes.native.operators.convolution import Conv
 from compress.runtimes.native.operators.elementwise import Affine, HighHalf, Quantise, Unary
 from compress.runtimes.native.operators.reductions import GlobalPool
@@ -25,7 +25,6 @@ from compress.runtimes.native.targets import Target
 ONE, LARGEST = 1 << 15, (1 << 15) - 1
 HEADROOM = 2.0  # over the largest input in calibration
 MOST_NOISE = 0.25  # the power that rounding the products may add, as a share of that of rounding the output
-Users = dict[Node, list[Node]]
 
 
 @dataclass(frozen=True)

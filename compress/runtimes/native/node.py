@@ -126,12 +126,15 @@ class Node:
 
     def schedule(self, pipeline: "Pipeline", func: hl.Func) -> None:
         """The loops of `func`, which stores this node or element-wise operators on it."""
-        pipeline.vectorise_channels(func)
+        pipeline.vectorise_channels(self, func)
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
 class Input(Node):
     role = Role.INPUT
+
+
+Users = dict[Node, list[Node]]
 
 
 def ordered(outputs: Iterable[Node]) -> list[Node]:
@@ -147,8 +150,8 @@ def ordered(outputs: Iterable[Node]) -> list[Node]:
     return list(done)
 
 
-def users_of(nodes: list[Node]) -> dict[Node, list[Node]]:
-    users: dict[Node, list[Node]] = {node: [] for node in nodes}
+def users_of(nodes: list[Node]) -> Users:
+    users: Users = {node: [] for node in nodes}
     for node in nodes:
         for source in dict.fromkeys(node.inputs):
             users[source].append(node)

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from compress.runtimes.native.node import Node, ordered, users_of
+from compress.runtimes.native.node import Node, Users, ordered, users_of
 from compress.runtimes.native.operators.convolution import Conv
 from compress.runtimes.native.operators.elementwise import Affine
 from compress.runtimes.native.operators.resampling import Pad
 
 
-def substitute(new: Node, old: Node, users: dict[Node, list[Node]]) -> None:
+def substitute(new: Node, old: Node, users: Users) -> None:
     users[new] = users[old]
     for user in users[old]:
         user.inputs = [new if each is old else each for each in user.inputs]

@@ -3,14 +3,14 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
-from math import ceil
+from math import ceil, gcd
 from typing import Any
 
 import halide as hl
 import numpy as np
 
 from compress.runtimes.native.fusion import Kernel, Stage
-from compress.runtimes.native.node import Node, Role, Size
+from compress.runtimes.native.node import FLOAT, Node, Role, Size
 from compress.runtimes.native.prefetch import Prefetch
 from compress.runtimes.native.targets import CACHE_LINE, Target
 
@@ -21,7 +21,7 @@ GUARD = hl.TailStrategy.GuardWithIf
 ROUND_UP = hl.TailStrategy.RoundUp
 STRIP_PIXELS = 48  # enough to repay reading a panel of weights
 HEAVY_BYTES = 32 << 10  # fewer weights than this stay in a near cache
-PARALLEL_MACS = 200_000  # less work than this costs more to share out than to do
+PARALLEL_MACS = 200_000  # in floats. Less work than this costs more to share out than to do
 Extents = tuple[int, ...]  # the innermost first, as Halide has them
 
 
@@ -45,7 +45,8 @@ class Layout:
     @property
     def threads(self) -> int:
         work = sum(node.macs + node.pixels * node.channels for node in self.kernel.nodes)
-        return self.most_threads if work > PARALLEL_MACS else 1
+        in_integers = any(node.dtype != FLOAT for node in (*self.kernel.inputs, *self.kernel.nodes))
+        return self.most_threads if work > PARALLEL_MACS * (self.target.dot if in_integers else 1) else 1
 
     @cached_property
     def flat(self) -> bool:
@@ -163,5 +164,10 @@ class Pipeline:
         value = self.funcs[source][channel, hl.clamp(hl.likely(column), 0, width - 1), hl.clamp(row, 0, height - 1)]
         return value, (column >= 0) & (column < width), (row >= 0) & (row < height)
 
-    def vectorise_channels(self, func: hl.Func) -> None:
-        func.align_bounds(c, self.target.lanes).vectorize(c, self.target.lanes, ROUND_UP)
+    def lanes(self, node: Node, func: hl.Func) -> int:
+        """The most of `node`'s channels that `func` can store as one vector."""
+        return gcd(node.width(self.target), self.target.lanes * 4 // func.type().bytes())
+
+    def vectorise_channels(self, node: Node, func: hl.Func) -> None:
+        lanes = self.lanes(node, func)
+        func.align_bounds(c, lanes).vectorize(c, lanes, ROUND_UP)

@@ -11,7 +11,7 @@ from torch import nn
 from compress.console import progress
 from compress.graph.trace import trace
 from compress.runtimes.base import Job
-from compress.runtimes.native import compiler, fixed_point, passes, quantisation
+from compress.runtimes.native import compiler, fixed_point, passes, quantisation, team
 from compress.runtimes.native.fusion import Kernel, fuse
 from compress.runtimes.native.lowering import lower
 from compress.runtimes.native.lowering.decompositions import Decompositions
@@ -32,6 +32,7 @@ class KernelCall:
     layers: tuple[str, ...]
     operators: str
     macs: int
+    threads: int
 
 
 @dataclass
@@ -83,9 +84,8 @@ def _add_step(program: Program, kernel: Kernel, places: dict[Node, Place], threa
     leads = [stage.lead for stage in kernel.stages]
     layers = dict.fromkeys(node.layer for node in [node for node in leads if node.macs] or leads)
     operators, macs = dict.fromkeys(node.kind for node in leads), sum(node.macs for node in kernel.nodes)
-    program.steps.append(
-        KernelCall(symbol, [*inputs, *weights, places[kernel.output]], tuple(layers), "+".join(operators), macs)
-    )
+    arguments = [*inputs, *weights, places[kernel.output]]
+    program.steps.append(KernelCall(symbol, arguments, tuple(layers), "+".join(operators), macs, layout.threads))
 
 
 def compile_program(job: Job, precision: str, float_layers: Collection[str] = ()) -> Program:
@@ -108,4 +108,6 @@ def compile_program(job: Job, precision: str, float_layers: Collection[str] = ()
     places = _allocate(kernels, outputs, program)
     for kernel in progress(kernels, "Compiling kernels"):
         _add_step(program, kernel, places, job.threads)
+    if job.threads > 1:
+        program.objects["team"] = team.team_object(target)
     return program

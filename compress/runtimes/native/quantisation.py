@@ -22,10 +22,12 @@ from compress.card import card_of
 from compress.graph.ops import Op
 from compress.graph.trace import trace
 from compress.runtimes.native.lowering.decompositions import Decompositions
-from compress.runtimes.native.node import Node, ordered, users_of
+from compress.runtimes.native.node import Node, Users, ordered, users_of
 from compress.runtimes.native.operators.convolution import Conv, Part, Quantisation, Statistics
+from compress.runtimes.native.operators.copies import Remap
 from compress.runtimes.native.operators.elementwise import Affine, Quantise, Unary
-from compress.runtimes.native.operators.resampling import ImageBytes, Pad
+from compress.runtimes.native.operators.resampling import ImageBytes, Pad, Upsample
+from compress.runtimes.native.operators.windows import MaxPool
 from compress.runtimes.native.passes import fold_affines
 from compress.runtimes.native.targets import Target
 
@@ -85,16 +87,35 @@ class Grid:
         return cls(step, -low / step)
 
 
-def _grids(convs: list[Conv]) -> dict[Node, Grid]:
-    """A tensor has one grid, however many convolutions read parts of it."""
+def _passes_levels_on(node: Node) -> bool:
+    """Whether it only picks values from the same channel, so that rounding before it is as good as after it."""
+    picks = isinstance(node, Pad | MaxPool) or (isinstance(node, Upsample) and node.function == "nearest")
+    return picks and not node.planar
+
+
+def _needs_only_levels(node: Node, convs: list[Conv], users: Users) -> bool:
+    return all(
+        user in convs or (_passes_levels_on(user) and _needs_only_levels(user, convs, users)) for user in users[node]
+    )
+
+
+def _origin(source: Node, convs: list[Conv], users: Users) -> Node:
+    """The earliest tensor that can be rounded in place of `source`."""
+    while _passes_levels_on(source) and _needs_only_levels(source.inputs[0], convs, users):
+        (source,) = source.inputs
+    return source
+
+
+def _grids(convs: list[Conv], origins: dict[Node, Node]) -> dict[Node, Grid]:
+    """An origin has one grid, however many convolutions read parts of it."""
     ranges: dict[Node, np.ndarray] = {}
     for conv in convs:
         for source, part in zip(conv.inputs, conv.parts, strict=True):
             assert part.statistics
-            low, high = ranges.setdefault(source, np.zeros((2, source.channels)))
+            low, high = ranges.setdefault(origins[source], np.zeros((2, source.channels)))
             np.minimum.at(low, part.channels, part.statistics.low)
             np.maximum.at(high, part.channels, part.statistics.high)
-    return {source: (Grid.of_image if source.planar else Grid.covering)(*own) for source, own in ranges.items()}
+    return {origin: (Grid.of_image if origin.planar else Grid.covering)(*own) for origin, own in ranges.items()}
 
 
 def scaled_to_levels(source: Node, scale: np.ndarray, shift: np.ndarray, **fields: Any) -> Quantise:
@@ -102,16 +123,17 @@ def scaled_to_levels(source: Node, scale: np.ndarray, shift: np.ndarray, **field
     return Quantise(inputs=[scaled], shape=source.shape, layer=source.layer, **fields)
 
 
-def _levels(source: Node, grid: Grid, users: dict[Node, list[Node]], alone: bool, target: Target) -> Node:
+def _levels(source: Node, grid: Grid, users: Users, alone: bool, target: Target) -> Node:
     """`alone` says that nothing needs the floats, so the rounding can move up, towards the layer that makes them."""
     dtype, shift = np.dtype(target.activations), grid.zero + 0.5
     if source.planar:
         scale, shift = _floats(1 / grid.step), _floats(shift)
         image, padding = (source.inputs[0], source.padding) if isinstance(source, Pad) else (source, (0, 0))
         return ImageBytes(inputs=[image], shape=source.shape, dtype=dtype, padding=padding, scale=scale, shift=shift)
-    if alone and isinstance(source, Pad) and users[source.inputs[0]] == [source]:
-        inside = _levels(source.inputs[0], grid, users, alone, target)
-        return replace(source, inputs=[inside], dtype=dtype, zero=(grid.zero - target.offset).astype(dtype))
+    if alone and isinstance(source, Remap) and users[source.inputs[0]] == [source]:
+        if (places := source.places_of_channels()) is not None:
+            inside = _levels(source.inputs[0], Grid(grid.step[places], grid.zero[places]), users, alone, target)
+            return replace(source, inputs=[inside], dtype=dtype)
     if alone and isinstance(source, Unary) and source.function in CEILINGS:
         (source,) = source.inputs  # the limits of the grid do its work, so the scale can fold into the layer before
     return scaled_to_levels(source, 1 / grid.step, shift, dtype=dtype, offset=target.offset)
@@ -155,12 +177,28 @@ def quantise(outputs: list[Node], target: Target) -> list[Conv]:
     nodes = ordered(outputs)
     convs = [node for node in nodes if isinstance(node, Conv) and node.parts[0].statistics]
     convs = [conv for conv in convs if _is_worth_rounding(conv, target)]
-    users, grids = users_of(nodes), _grids(convs)
+    users = users_of(nodes)
+    origins = {source: _origin(source, convs, users) for conv in convs for source in conv.inputs}
+    grids = _grids(convs, origins)
     levels = {
-        source: _levels(source, grid, users, set(users[source]) <= set(convs), target) for source, grid in grids.items()
+        origin: _levels(origin, grid, users, _needs_only_levels(origin, convs, users), target)
+        for origin, grid in grids.items()
     }
+
+    def in_levels(node: Node, grid: Grid) -> Node:
+        if node not in levels:
+            inside = in_levels(node.inputs[0], grid)
+            levels[node] = moved = replace(node, inputs=[inside], dtype=inside.dtype)
+            if isinstance(moved, Pad):
+                moved.zero = (grid.zero - target.offset).astype(moved.dtype)
+        return levels[node]
+
     for conv in convs:
-        _round_weights(conv, [grids[source] for source in conv.inputs], target)
-        conv.inputs = [levels[source] for source in conv.inputs]
+        own = [grids[origins[source]] for source in conv.inputs]
+        _round_weights(conv, own, target)
+        conv.inputs = list(map(in_levels, conv.inputs, own))
+        for user in users[conv]:
+            if isinstance(user, Unary) and user.function == "silu":  # the layer's own error is far larger
+                user.function = "rough_silu"
     fold_affines(outputs)
     return convs

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import halide as hl
+from llvmlite import binding as llvm
 
 from compress.errors import check_choice
 from compress.machine import instruction_sets
@@ -67,6 +68,10 @@ class Target:
     def triple(self) -> str:
         """What the names of its cross-compilers start with."""
         return f"{self.machine}-linux-{'android' if self.system == 'android' else 'gnu'}"
+
+    @property
+    def llvm_triple(self) -> str:
+        return llvm.get_process_triple() if self.name == "host" else self.triple.replace("-", "-unknown-", 1)
 
     @property
     def multiplies_by_lane(self) -> bool:

@@ -274,6 +274,7 @@ class Conv(Node):
         narrowing = 4 // func.type().bytes()  # so many vectors of floats are packed into one before it is stored
         unroll_vectors(func, gcd(narrowing, tile.vectors) * target.lanes, ci).unroll(xi).unroll(yi)
         unroll_vectors(sums, target.lanes).unroll(x).unroll(y)
+        paced_by_loads = tile.vectors == 1 and not target.multiplies_by_lane
         for number, loop in enumerate(loops):
             in_run, in_load, load, column, row = (loop.domain[axis] for axis in range(5))
             update = sums.update(number).reorder(in_run, c, x, y, in_load, load, column, row)
@@ -284,11 +285,11 @@ class Conv(Node):
                 prefetch.schedule(sums, in_load).bound_extent(x, 1).bound_extent(y, 1)
             if loop.loaded is not None:
                 loop.loaded.compute_at(sums, load).store_in(hl.MemoryType.Register).vectorize(c).unroll(x).unroll(y)
+            elif paced_by_loads and 1 < self.window.kernel[1] <= MOST_UNROLLED_TAPS:
+                update.reorder(column, x, y, in_load, load).unroll(column)  # so that neighbours share them
             elif loop.loads <= 4 and self.needs_rows:  # too short to repay a branch
                 update.unroll(load)
             elif target.multiplies_by_lane:
                 continue
-            elif tile.vectors == 1 and 1 < self.window.kernel[1] <= MOST_UNROLLED_TAPS:
-                update.reorder(column, x, y, in_load, load).unroll(column)  # neighbours share the loads that pace it
             elif loop.loads % 2 == 0 and loop.loads > 8 and target.registers > 16:  # with fewer, the longer body spills
                 update.unroll(load, 2)

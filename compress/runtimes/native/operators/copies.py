@@ -10,8 +10,21 @@ import numpy as np
 
 from compress.runtimes.native.node import Constants, Node, Role
 from compress.runtimes.native.operators.indices import Indices
-from compress.runtimes.native.pipeline import GUARD, ROUND_UP, SHIFT, Layout, Pipeline, c, ci, unroll_vectors, x, xi, y
-from compress.runtimes.native.targets import Target
+from compress.runtimes.native.pipeline import (
+    GUARD,
+    ROUND_UP,
+    SHIFT,
+    Layout,
+    Pipeline,
+    c,
+    ci,
+    halide_type,
+    unroll_vectors,
+    x,
+    xi,
+    y,
+)
+from compress.runtimes.native.targets import LINE_FLOATS, Target
 
 SHORTEST_RUN = 4  # channels on average, for a run to be moved as vectors
 PIXELS_TOGETHER = 8  # which share the look-up of each channel's place
@@ -42,7 +55,8 @@ class Gather(Node):
             for first, end in pairwise([0, *breaks, len(read)]):
                 runs.append(_Run(number, int(read[first]), int(write[first]), int(end - first)))
         few = len(runs) <= max(len(self.inputs), self.channels // SHORTEST_RUN)
-        return runs if few and self.pixels > 1 and not any(source.planar for source in self.inputs) else []
+        in_a_loop = self.pixels > LINE_FLOATS  # Halide refuses a load at a constant index below zero
+        return runs if few and in_a_loop and not any(source.planar for source in self.inputs) else []
 
     def _indices(self) -> list[tuple[Indices, Indices]]:
         return [
@@ -79,12 +93,11 @@ class Gather(Node):
         if not self.planar:
             unroll_vectors(func, lanes)
             return
-        channels, width, _ = pipeline.geometry(self)[0]
-        func.split(x, x, xi, min(lanes, width), SHIFT).split(c, c, ci, min(lanes, channels), SHIFT)
-        func.reorder(xi, ci, c, x).vectorize(xi).unroll(ci).never_partition_all()
+        func.split(x, x, xi, lanes, SHIFT).split(c, c, ci, min(lanes, self.channels), SHIFT)
+        func.reorder(xi, ci, x, c).vectorize(xi).unroll(ci).never_partition_all()
         if len(self._runs) > 1:
             func.unroll(c)
-        copy.compute_at(func, c).store_in(hl.MemoryType.Register).vectorize(c, lanes, ROUND_UP).unroll(x)
+        copy.compute_at(func, x).store_in(hl.MemoryType.Register).vectorize(c, lanes, ROUND_UP).unroll(x)
 
     def schedule(self, pipeline: Pipeline, func: hl.Func) -> None:
         """A few pixels are put together at a time."""
@@ -127,6 +140,15 @@ class Remap(Node):
     role = Role.COPY
     uses_addresses = True
 
+    def places_of_channels(self) -> np.ndarray | None:
+        """The channel that each channel of its only input goes to, if none goes to several, as in a pixel shuffle."""
+        if len(self.inputs) > 1 or self.inputs[0].planar:
+            return None
+        read, write = (np.add.outer(grid.rows[:, 1], grid.columns[:, 1]) for grid in self.moves[0])
+        places = np.zeros(self.inputs[0].channels, int)
+        places[read] = write
+        return places if (places[read] == write).all() else None
+
     def _indices(self, target: Target) -> list[tuple[Indices, ...]]:
         """For each input: the rows and the columns to read, then those to write."""
         return [
@@ -149,7 +171,8 @@ class Remap(Node):
 
         copy, runs = hl.Func("remap"), []
         # Stale bytes in the channels that only fill a vector could be denormal, and slow its readers.
-        copy[c] = hl.f32(0) if self._has_filling(pipeline.target) else hl.undef(hl.Float(32))
+        kind = halide_type(self.dtype)
+        copy[c] = hl.cast(kind, 0) if self._has_filling(pipeline.target) else hl.undef(kind)
         for source, indices in zip(self.inputs, self._indices(pipeline.target), strict=True):
             read_rows, read_columns, write_rows, write_columns = indices
             in_runs = read_columns.is_run and write_columns.is_run and len(read_columns) > 1

@@ -87,6 +87,6 @@ class ChannelPool(_Reduction):
 
     def schedule(self, pipeline: Pipeline, func: hl.Func) -> None:
         of_lane, total, across = pipeline.inner[self]
-        pipeline.vectorise_channels(func)
+        pipeline.vectorise_channels(self, func)
         of_lane.compute_at(func, x).store_in(hl.MemoryType.Register).vectorize(c).update().vectorize(c)
         total.compute_at(func, x).store_in(hl.MemoryType.Register).update().atomic().vectorize(across.x)

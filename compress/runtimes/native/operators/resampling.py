@@ -62,7 +62,7 @@ class Pad(Node):
             func.reorder(xi, x, c).vectorize(xi)
             self._prefetch(pipeline, func)
             return
-        pipeline.vectorise_channels(func)
+        pipeline.vectorise_channels(self, func)
         left, width = self.padding[1], self.inputs[0].shape[1]
         has_border, has_inside = left > 0 or self.shape[1] > width, min(width, self.shape[1] - left) > 1
         if has_border and has_inside:  # Halide insists on finding both parts

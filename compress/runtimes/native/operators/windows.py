@@ -8,7 +8,6 @@ import halide as hl
 import numpy as np
 
 from compress.runtimes.native.node import Constants, Node, Role, Window
-from compress.runtimes.native.operators.elementwise import LARGEST
 from compress.runtimes.native.pipeline import SHIFT, Layout, Pipeline, c, ci, x, xi, y
 from compress.runtimes.native.targets import LATENCY, PORTS, Target
 
@@ -88,6 +87,11 @@ class Depthwise(_Sliding):
         update = sums.update().vectorize(c).unroll(x)
         if self.window.kernel[1] <= MOST_UNROLLED_COLUMNS:
             update.reorder(c, column, x, row).unroll(column)
+            # Beside a dense layer it gains too little for the longer compile.
+            if self.window.kernel[0] <= 3 and all(
+                stage.role is not Role.DENSE for stage in pipeline.layout.kernel.stages
+            ):
+                update.unroll(row)
         else:
             update.reorder(c, x, column, row)
 
@@ -129,12 +133,12 @@ class MaxPool(_Sliding):
                 hl.max, (self._tap(pipeline, column, row)[0] for row, column in np.ndindex(self.window.kernel))
             )
         peak, domain = hl.Func("peak"), hl.RDom([(0, side) for side in self.window.kernel[::-1]])
-        peak[c, x, y] = hl.f32(-LARGEST)
+        peak[c, x, y] = self._tap(pipeline, 0, 0)[0]
         peak[c, x, y] = hl.max(peak[c, x, y], self._tap(pipeline, domain.x, domain.y)[0])
         pipeline.inner[self] = peak
         return peak[c, x, y]
 
     def schedule(self, pipeline: Pipeline, func: hl.Func) -> None:
-        self._schedule_tiles(func, pipeline.target.lanes, 1)
+        self._schedule_tiles(func, pipeline.lanes(self, func), 1)
         if self in pipeline.inner:
             pipeline.inner[self].compute_at(func, c).store_in(hl.MemoryType.Register).vectorize(c).update().vectorize(c)
