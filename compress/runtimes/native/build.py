@@ -16,6 +16,7 @@ from compress.outputs import leaves
 from compress.runtimes.artefact import Artefact
 from compress.runtimes.base import Job
 from compress.runtimes.native import driver, llvm_linker
+from compress.runtimes.native.allocator import allocator_object
 from compress.runtimes.native.executable import ENTRY, Bundle
 from compress.runtimes.native.program import KernelCall, Program, compile_program
 from compress.runtimes.native.quantisation import Grid
@@ -37,9 +38,8 @@ def bundle(program: Program, extra: dict[str, list[KernelCall]] | None = None) -
         "arena_bytes": program.arena_bytes,
         "precision": program.precision,
     }
-    return Bundle(
-        [entries, *program.objects.values()], runtime_object(program.target.halide), bytes(program.weights), facts
-    )
+    runtime = runtime_object(program.target.halide) if program.threaded else allocator_object(program.target)
+    return Bundle([entries, *program.objects.values()], runtime, bytes(program.weights), facts)
 
 
 def _written(job: Job, program: Program) -> Artefact:

@@ -33,7 +33,7 @@ def output_bounds(shapes: Iterable[Sequence[int]]) -> list[int]:
 
 class Bundle(NamedTuple):
     objects: list[bytes]  # the driver and the kernels
-    runtime: bytes  # Halide's allocator and thread pool
+    runtime: bytes  # the allocator and, for several threads, Halide's pool
     weights: bytes
     facts: dict[str, Any]  # output_shapes (of one image), arena_bytes and precision
 

@@ -50,6 +50,10 @@ class Program:
     def precision(self) -> str:
         return "int8" if self.int8_layers else "fp32"
 
+    @property
+    def threaded(self) -> bool:
+        return any(step.threads > 1 for step in self.steps)
+
     def add_weights(self, array: np.ndarray) -> Place:
         self.weights += bytes(-len(self.weights) % CACHE_LINE)
         self.weights += array.tobytes()
@@ -108,6 +112,6 @@ def compile_program(job: Job, precision: str, float_layers: Collection[str] = ()
     places = _allocate(kernels, outputs, program)
     for kernel in progress(kernels, "Compiling kernels"):
         _add_step(program, kernel, places, job.threads)
-    if job.threads > 1:
+    if program.threaded:
         program.objects["team"] = team.team_object(target)
     return program

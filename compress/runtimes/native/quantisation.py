@@ -130,10 +130,10 @@ def _levels(source: Node, grid: Grid, users: Users, alone: bool, target: Target)
         scale, shift = _floats(1 / grid.step), _floats(shift)
         image, padding = (source.inputs[0], source.padding) if isinstance(source, Pad) else (source, (0, 0))
         return ImageBytes(inputs=[image], shape=source.shape, dtype=dtype, padding=padding, scale=scale, shift=shift)
-    if alone and isinstance(source, Remap) and users[source.inputs[0]] == [source]:
-        if (places := source.places_of_channels()) is not None:
-            inside = _levels(source.inputs[0], Grid(grid.step[places], grid.zero[places]), users, alone, target)
-            return replace(source, inputs=[inside], dtype=dtype)
+    is_only_reader = all(users[each] == [source] for each in source.inputs)
+    if alone and isinstance(source, Remap) and is_only_reader and (places := source.places_of_channels()) is not None:
+        inside = _levels(source.inputs[0], Grid(grid.step[places], grid.zero[places]), users, alone, target)
+        return replace(source, inputs=[inside], dtype=dtype)
     if alone and isinstance(source, Unary) and source.function in CEILINGS:
         (source,) = source.inputs  # the limits of the grid do its work, so the scale can fold into the layer before
     return scaled_to_levels(source, 1 / grid.step, shift, dtype=dtype, offset=target.offset)

@@ -228,14 +228,14 @@ class Conv(Node):
             first = starts.below(last_start + 1, pipeline, self, runs.start + load * together)
             return pipeline.funcs[source][first + channel, self.window.tap(x, column, 1), self.window.tap(y, row, 0)]
 
-        place, loaded = (in_load * self.run + in_run, load, column, row), None
+        run, tile = runs.start + load * together + in_load, self.tile(pipeline.layout)
+        prefetches = self._prefetches(pipeline, number)
+        zero = sum(each.zero(run, column, row, x // tile.columns, y // tile.rows, panel) for each in prefetches)
+        place, loaded = (in_load * self.run + in_run + zero, load, column, row), None
         if together > 1:
             loaded, indices = hl.Func("loaded"), (c, hl.Var(), hl.Var(), hl.Var())
             loaded[*indices, x, y] = read(*indices)
         value = read(*place) if loaded is None else loaded[*place, x, y]
-        run, prefetches = runs.start + load * together + in_load, self._prefetches(pipeline, number)
-        tile = self.tile(pipeline.layout)
-        run += sum(each.zero(run, column, row, x // tile.columns, y // tile.rows, panel) for each in prefetches)
         sums[c, x, y, panel] += self._product(
             value, pipeline.constants[self, f"weight{number}"][in_run, c, run, column, row, panel]
         )
