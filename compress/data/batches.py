@@ -1,6 +1,6 @@
 """The images in a batch from the user's own loader, which may hold labels and much else."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -64,3 +64,14 @@ def images_in(batch: Any, shape: tuple[int, ...] | None = None) -> Tensor:
             "them: alone, first in a tuple, or in a dict."
         )
     return torch.cat([_fitted(images.detach().float(), *shape[1:]) for images in found])
+
+
+def stack_batches(calibration: Iterable[Any] | None, example: Tensor) -> Tensor | None:
+    """Images or batches of them, as any loader gives them, as one batch of the example's size."""
+    if calibration is None:
+        return None
+    batches = [images_in(batch, tuple(example.shape[1:])).cpu() for batch in calibration]
+    if not batches:
+        size = "×".join(map(str, example.shape[1:]))
+        raise UserError(f"calibration must hold at least one batch, and each must be N×{size} preprocessed floats.")
+    return torch.cat(batches)

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from compress import runtimes
 from compress.card import Card, card_of, default_preprocess, example_for, set_card
 from compress.console import say
+from compress.data.batches import stack_batches
 from compress.deploy import graph_files
 from compress.deploy.description import require_preprocessing
 from compress.deploy.graph_decoding import decoder_job
 from compress.deploy.opening import remember_as_own
 from compress.errors import UserError, check_choice
 from compress.files import check_free, staged, validate
-from compress.methods import stack_batches
 from compress.models.channels import Values
 from compress.models.classes import check_class_names, with_task
 from compress.runtimes.artefact import Agreement, Artefact

@@ -8,7 +8,7 @@ from pydantic import create_model
 from torch import Tensor, nn
 
 from compress.card import Preprocess, card_of, default_preprocess, update_card
-from compress.data.batches import images_in
+from compress.data.batches import stack_batches
 from compress.errors import UserError, check_choice
 from compress.files import validate
 from compress.graph.copying import copy_model
@@ -125,17 +125,6 @@ def apply_method(
     if inherits and images is not None:
         refit(editor.model, model, editor.lineage, images)
     return editor
-
-
-def stack_batches(calibration: Iterable[Any] | None, example: Tensor) -> Tensor | None:
-    """Images or batches of them, as any loader gives them, as one batch of the example's size."""
-    if calibration is None:
-        return None
-    batches = [images_in(batch, tuple(example.shape[1:])).cpu() for batch in calibration]
-    if not batches:
-        size = "×".join(map(str, example.shape[1:]))
-        raise UserError(f"calibration must hold at least one batch, and each must be N×{size} preprocessed floats.")
-    return torch.cat(batches)
 
 
 @torch.inference_mode(False)

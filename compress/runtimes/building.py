@@ -12,8 +12,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from compress.console import library_logs_silenced, say
+from compress.data.batches import stack_batches
 from compress.errors import UserError, first_line, ran_out_of_memory
-from compress.methods import stack_batches
 from compress.runtimes import RUNTIMES, Unsupported, check_settings, default_runtime, int8, require
 from compress.runtimes.artefact import Artefact
 from compress.runtimes.base import Compiled, Job

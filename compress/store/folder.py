@@ -13,10 +13,11 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from compress.card import Card, card_of, example_for, set_card
 from compress.console import say
+from compress.data.batches import stack_batches
 from compress.errors import UserError, first_line
 from compress.files import check_free, staged, validate, write_bytes
 from compress.graph.copying import copy_model, float_copy
-from compress.methods import edits, stack_batches
+from compress.methods import edits
 from compress.models import is_onnx, is_rebuildable, rebuild, runs_user_code
 from compress.models.channels import Values
 from compress.models.classes import LARGEST_PROBE, check_class_names, with_task

@@ -7,13 +7,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from compress.card import card_of, example_for, preprocess_of, set_card
+from compress.data.batches import stack_batches
 from compress.errors import UserError
 from compress.files import check_free, validate
 from compress.graph.copying import float_copy
 from compress.measure.corpus import Corpus
 from compress.measure.entries import describe
 from compress.measure.latency import TimingConfig, result_of, time_models
-from compress.methods import stack_batches
 from compress.models.classes import with_task
 from compress.store import results
 from compress.store.own_input import input_of

@@ -14,12 +14,12 @@ from compress import runtimes
 from compress.card import card_of, example_for
 from compress.console import progress, say
 from compress.data import streams
+from compress.data.batches import stack_batches
 from compress.data.images import find_files, read_image
 from compress.deploy.description import describe, require_preprocessing
 from compress.deploy.predictor import Predictor, check_threshold
 from compress.errors import UserError
 from compress.files import unused
-from compress.methods import stack_batches
 from compress.runtimes.artefact import Engine
 from compress.runtimes.base import Job, Unsupported
 from compress.runtimes.eager import engine as eager_engine
