@@ -18,7 +18,7 @@ class Prefetch:
 
     def zero(self, *place: hl.Expr | hl.Var | int) -> hl.Expr:
         """To be added to something in the loop. LLVM knows that it is zero, and Halide does not."""
-        element = hl.i32(self.func[*place])
+        element = hl.i32(hl.reinterpret(hl.Int(self.buffer.type().bits()), self.func[*place]))
         return hl.unsafe_promise_clamped(element ^ element, 0, 0)
 
     def schedule(self, func: hl.Func, loop: hl.Var | hl.RVar) -> hl.Func:

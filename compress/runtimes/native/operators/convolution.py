@@ -282,7 +282,9 @@ class Conv(Node):
             if self.run > 1:
                 update.atomic().vectorize(in_run)
             for prefetch in loop.prefetches:
-                prefetch.schedule(sums, in_load).bound_extent(x, 1).bound_extent(y, 1)
+                requests = prefetch.schedule(sums, in_load)
+                for axis, pixels in (x, tile.columns), (y, tile.rows):  # a tile that is shifted inwards lies across two
+                    requests.bound_extent(axis, min(2, pixels)).unroll(axis)
             if loop.loaded is not None:
                 loop.loaded.compute_at(sums, load).store_in(hl.MemoryType.Register).vectorize(c).unroll(x).unroll(y)
             elif paced_by_loads and 1 < self.window.kernel[1] <= MOST_UNROLLED_TAPS:
