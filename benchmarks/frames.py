@@ -122,7 +122,7 @@ def start_row(title: str, package: Path) -> Row:
     programs = "import numpy", FIRST_ANSWER.format(package.name, package.name, 1)
     subprocess.run([sys.executable, "-m", "compileall", "-q", package], check=True)
     runs = [[watched(["-c", program], package.parent) for program in programs] for _ in range(REPEATS)]
-    (numpy_seconds, _), (seconds, megabytes) = np.median(runs, axis=0).tolist()
+    (numpy_seconds, *_), (seconds, _, megabytes, _) = np.median(runs, axis=0).tolist()
     return {
         "model": title,
         "first answer (ms)": number(1000 * seconds, 0),
