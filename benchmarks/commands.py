@@ -205,9 +205,7 @@ def main() -> None:
             tables.append(beside_release(arguments.release, folder))
         compress.create("mobilenet-v1")  # imports are not the calls' own cost
         tables.append(Table.of("library", "Library (s)", [library_row(*each, folder) for each in LIBRARY_MODELS]))
-    answer = (
-        "One run each, in this order. The data are generated 320×240 images and videos, named by their count."
-    )
+    answer = "One run each, in this order. The data are generated 320×240 images and videos, named by their count."
     common.publish(arguments.out, "Commands", answer, *tables)
 
 

@@ -14,8 +14,8 @@ _MODEL = (
     "or a model folder."
 )
 _DATA = (
-    "digits, synthetic, cifar10, cifar100, food101, voc, an .npz, or a folder of classes, of COCO, VOC or YOLO boxes, "
-    "or of images without labels."
+    "shapes, digits, synthetic, cifar10, cifar100, food101, voc, an .npz, or a folder of classes, of COCO, VOC or YOLO "
+    "boxes, or of images without labels."
 )
 
 Model = Annotated[str, Argument(help=_MODEL)]

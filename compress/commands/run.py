@@ -25,20 +25,23 @@ def run(
     timing: TimingOptions,
     json: o.Json = False,
 ) -> None:
-    """Train, swap, measure and report. Alone, a demo.
+    """Train, swap, measure and report. Alone, a demo that ends with a search.
 
     Run again, it continues. `--data synthetic` is the detection demo.
     """
+    from torch.distributed import is_torchelastic_launched
+
     from compress.files import validate
     from compress.training.process import tune_for_training
-    from compress.workflows.demos import DEMOS
+    from compress.workflows.demos import DEFAULT, DEMOS, SEARCH, closing_search
     from compress.workflows.run import REPORT, run_study
     from compress.workflows.spec import Study, folder_name, only_methods, read_study
 
+    searches = not (study or model or data or methods) and not is_torchelastic_launched()
     if study:
         content, name = read_study(study), study.stem
-    elif model is None and (data or "digits") in DEMOS:
-        data = data or "digits"
+    elif model is None and (data or DEFAULT) in DEMOS:
+        data = data or DEFAULT
         content, name = dict(DEMOS[data]), f"demo-{data}"
     else:
         content, name = (
@@ -62,4 +65,9 @@ def run(
         "out": folder,
         "report": page,
     }
-    emit(json, facts, *section.digest, f"The report is in {page}")
+    closing = [f"The report is in {page}"]
+    if searches:
+        verdict = closing_search(checked, folder, training.device or "auto")
+        facts["search"] = {"answer": verdict.sentence, "overall_gain": verdict.overall_facts(), "out": folder / SEARCH}
+        closing.insert(0, f"A search went further, and saved its model in {folder / SEARCH}. {verdict.sentence}")
+    emit(json, facts, *section.digest, *closing)

@@ -22,6 +22,7 @@ from compress.errors import UserError, suggestion
 
 NAMED: dict[str, Callable[[], Dataset]] = {
     "digits": named.digits,
+    "shapes": synthetic.pictures,
     "synthetic": synthetic.scenes,
     "cifar10": partial(named.cifar, 10),
     "cifar100": partial(named.cifar, 100),

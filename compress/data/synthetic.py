@@ -1,4 +1,4 @@
-"""Generated thermal-looking scenes, for a detection demo that needs no download."""
+"""Generated images, for demos that need no download: thermal-looking scenes to detect in, and figures to classify."""
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
@@ -8,6 +8,10 @@ from compress.data.dataset import Box, Dataset, Sample
 SIZE = 64
 SHAPES = ("cross", "disc", "ring")
 SCENES = 800
+PICTURES = 3000
+# Each outline is the distance of its corners from the centre, going round at equal angles.
+OUTLINES = {"circle": [0.9] * 24, "triangle": [1.1] * 3, "square": [1.0] * 4, "star": [1.1, 0.45] * 5}
+STYLES = ("solid", "hollow", "dotted")
 
 
 def _scene(number: int) -> Sample:
@@ -34,3 +38,33 @@ def _scene(number: int) -> Sample:
 
 def scenes() -> Dataset:
     return Dataset("synthetic", "detect", list(SHAPES), {"train": list(map(_scene, range(SCENES)))}, size=(SIZE, SIZE))
+
+
+def _corners(outline: str, centre: np.ndarray, radius: float, turn: float) -> list[tuple[float, float]]:
+    distances = radius * np.array(OUTLINES[outline])
+    angles = turn + np.linspace(0, 2 * np.pi, len(distances), endpoint=False)
+    return list(zip(centre[0] + distances * np.cos(angles), centre[1] + distances * np.sin(angles), strict=True))
+
+
+def _picture(number: int) -> Sample:
+    """One bright figure, turned and placed at random, over coloured clouds and stray lines."""
+    random = np.random.default_rng(number)
+    outline, style = random.choice(list(OUTLINES)), random.choice(STYLES)
+    clouds = Image.fromarray(random.integers(0, 120, (4, 4, 3), np.uint8))
+    image = clouds.resize((SIZE, SIZE), Image.Resampling.BICUBIC)
+    draw = ImageDraw.Draw(image)
+    stray, colour, dark = (tuple(random.integers(low, low + 96, 3).tolist()) for low in (100, 160, 0))
+    draw.line(random.integers(0, SIZE, 6).tolist(), stray)
+    radius = random.uniform(14, 24)
+    centre = random.uniform(radius, SIZE - radius, 2)
+    corners = _corners(outline, centre, radius, random.uniform(0, 2 * np.pi))
+    draw.polygon(corners, None if style == "hollow" else colour, colour, 3)
+    if style == "dotted":
+        draw.ellipse([*centre - radius / 5, *centre + radius / 5], dark)
+    noisy = np.asarray(image) + random.normal(0, 8, (SIZE, SIZE, 3))
+    return Sample(f"shapes-{number}", noisy.clip(0, 255).astype(np.uint8), f"{style} {outline}")
+
+
+def pictures() -> Dataset:
+    classes = sorted(f"{style} {outline}" for style in STYLES for outline in OUTLINES)
+    return Dataset("shapes", "classify", classes, {"train": list(map(_picture, range(PICTURES)))}, size=(SIZE, SIZE))

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 import compress
 from compress.card import card_of
 from compress.data import synthetic
-from compress.workflows import survey
+from compress.workflows import demos, survey
 from tests.helpers import ROOT, TINY, colours, needs_native, picture, write
 
 QUICK = "--runtime", "onnxruntime", "--seconds", 0.1
@@ -126,3 +127,13 @@ def test_a_mistake_gets_one_message_and_loses_nothing(cli, arguments, message):
     assert {path: path.read_text() for path in Path().rglob("*") if path.is_file()} == {
         Path("mine/thesis.txt"): "precious"
     }
+
+
+def test_the_demo_ends_with_a_search_that_is_not_repeated(cli, monkeypatch):
+    monkeypatch.setattr(synthetic, "PICTURES", 700)
+    monkeypatch.setitem(demos.DEMOS, "shapes", {"model": TINY, "size": 16, "methods": ["l1"], "epochs": 1})
+    monkeypatch.setattr(demos, "load", partial(compress.load, trust_code=True))
+    first = cli("run", *QUICK)
+    assert "on onnxruntime" in first["search"]["answer"] and Path(first["search"]["out"], "plan.json").exists()
+    monkeypatch.setattr(demos, "search_on_data", None)
+    assert cli("run", *QUICK) == first
