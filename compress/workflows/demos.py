@@ -27,7 +27,7 @@ DEMOS: dict[str, dict[str, Any]] = {
         "methods": ["ghost", "ghost-pe", "micro", "l1"],
         "original_epochs": 8,
         "epochs": 1,
-        "training": {"batch_size": 32, "learning_rate": 0.01, "tuning_rate": 0.3, "features_rate": 1, "zoom": (1, 1)},
+        "training": {"batch_size": 32, "learning_rate": 0.01, "tuning_rate": 0.1, "features_rate": 1, "zoom": (1, 1)},
         "seconds": 6,
     },
     "digits": {
