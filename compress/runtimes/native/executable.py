@@ -22,8 +22,8 @@ def aligned(size: int) -> np.ndarray:
 
 
 def _address(array: np.ndarray) -> int:
-    """Several times sooner than `array.ctypes.data`, which a small model would notice."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(array)) if array.flags.writeable else array.ctypes.data
+    """In half the time of `array.ctypes.data`, which a small model would notice."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(array.data)) if array.flags.writeable else array.ctypes.data
 
 
 def output_bounds(shapes: Iterable[Sequence[int]]) -> list[int]:
