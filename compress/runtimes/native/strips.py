@@ -58,7 +58,8 @@ def _buffer(pipeline: Pipeline, stage: Stage) -> None:
         func.compute_root()
     else:
         func.compute_at(pipeline.output, strip).never_partition([y])
-    if not node.planar and (stage.anchor or node.pixels == 1):
+    # Light stages compute only the channels that are read, as for one group of a convolution.
+    if not node.planar and (stage.role not in (Role.ELEMENTWISE, Role.LIGHT) or node.pixels == 1):
         func.bound(c, 0, node.width(target))
     if node.pixels == 1:
         return

@@ -205,7 +205,7 @@ class Conv(Node):
         if not heavy or self is not layout.kernel.stages[-1].anchor or layout.target.architecture != "x86":
             return []
         across, down = layout.size(self)[1] // tile.columns, layout.strip_rows // tile.rows
-        own_tile = y % down * across + x
+        own_tile = y % down * across + x  # here, x and y count tiles
         weight, (run, column, row) = pipeline.constants[self, f"weight{number}"], (hl.Var() for _ in range(3))
         runs, (rows, columns) = len(self.parts[number].channels) // self.run, self.window.kernel
         step, steps = (row * columns + column) * runs + run, rows * columns * runs
