@@ -12,13 +12,11 @@ import warnings
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from operator import length_hint
-from typing import TypeVar
 
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import track
 
-T = TypeVar("T")
 PATIENCE = 4.0
 
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False)
@@ -81,7 +79,7 @@ def library_logs_silenced() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def progress(items: Iterable[T], description: str, total: int | None = None) -> Generator[T, None, None]:
+def progress[T](items: Iterable[T], description: str, total: int | None = None) -> Generator[T]:
     """Iterate under a bar that leaves nothing behind, and shows only on a terminal. Elsewhere `heartbeat` tells."""
     work = _Work(printable(description), total or length_hint(items))
     _underway.append(work)

@@ -7,14 +7,13 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from compress.errors import UserError, first_line, suggestion
 
-M = TypeVar("M", bound=BaseModel)
 MAX_TEXT_BYTES = 1 << 30  # COCO's train2017 annotations take 0.44 GiB
 
 
@@ -117,7 +116,7 @@ def parse(path: Path, loads: Callable[[str], Any], fault: type[Exception] = Valu
         raise UserError(f"{path} is malformed or cut short: {' '.join(str(error).split())}.") from error
 
 
-def validate(schema: type[M], content: Any, origin: Path | str) -> M:
+def validate[M: BaseModel](schema: type[M], content: Any, origin: Path | str) -> M:
     """Build `schema` from parsed content, or say which entry of `origin` is wrong."""
     try:
         return schema.model_validate(content)

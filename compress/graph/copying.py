@@ -1,14 +1,11 @@
 """Copying any model."""
 
 import copy
-from typing import TypeVar
 
 from torch import Tensor, nn
 
-Model = TypeVar("Model", bound=nn.Module)
 
-
-def copy_model(model: Model) -> Model:
+def copy_model[Model: nn.Module](model: Model) -> Model:
     """`copy.deepcopy`, also for modules that hold a tensor computed from their parameters, which it refuses.
 
     `torch.nn.utils.prune` and `weight_norm` leave such a `weight`, and compute it afresh before each call.
@@ -18,7 +15,7 @@ def copy_model(model: Model) -> Model:
     return copy.deepcopy(model, detached)
 
 
-def float_copy(model: Model) -> Model:
+def float_copy[Model: nn.Module](model: Model) -> Model:
     """On the CPU, in float32 and in eval mode."""
     twin = copy_model(model).cpu().float()
     twin.eval()  # which returns None if the model overrides train() and returns nothing

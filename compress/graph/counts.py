@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,6 @@ from compress.graph.copying import copy_model
 from compress.graph.trace import check_runs, evaluating, example_like
 from compress.outputs import leaves
 
-Counted = TypeVar("Counted")
 FVCORE_PIXELS = 2**20  # its tracer has to run the model for real, and keeps the activations
 FVCORE_PRODUCTS = ("conv", "linear", "addmm", "matmul", "mm", "bmm", "einsum")
 RELUS = ("relu", "hardtanh")  # ReLU6 is a hardtanh
@@ -70,7 +69,9 @@ def _analyse(forward: Callable[[Tensor], Any], example: Tensor) -> tuple[dict[st
     return {kind: total // len(example) for kind, total in totals.items()}, uncounted
 
 
-def without_activations(counter: Callable[[nn.Module, Tensor], Counted], model: nn.Module, example: Tensor) -> Counted:
+def without_activations[Counted](
+    counter: Callable[[nn.Module, Tensor], Counted], model: nn.Module, example: Tensor
+) -> Counted:
     """Run `counter` on a copy on the meta device, where tensors have a shape and take no memory.
 
     A model that reads values, or makes tensors on a device of its own choice, has to run for real.

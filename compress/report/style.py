@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
 import matplotlib as mpl
 from matplotlib.axes import Axes
@@ -19,8 +19,6 @@ from matplotlib.figure import Figure
 from compress.console import printable
 from compress.report.machines import Group
 
-P = ParamSpec("P")
-T = TypeVar("T")
 COLUMN, PAGE = 3.25, 6.75  # inches, in a two-column paper
 DPI = 240
 MOST_PANELS = 12
@@ -83,7 +81,7 @@ def looks(group: Group) -> dict[str, Look]:
     return found
 
 
-def styled(draw: Callable[P, T]) -> Callable[P, T]:
+def styled[**P, T](draw: Callable[P, T]) -> Callable[P, T]:
     @wraps(draw)
     def in_style(*arguments: P.args, **options: P.kwargs) -> T:
         with mpl.rc_context(SETTINGS), warnings.catch_warnings():

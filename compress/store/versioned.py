@@ -6,13 +6,11 @@ format, append a function there that turns the parsed content of the last versio
 
 import json
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from compress.card import Record
 from compress.errors import UserError
 from compress.files import parse, validate, write_text
-
-R = TypeVar("R", bound=Record)
 
 
 def version_of(schema: type[Record]) -> int:
@@ -42,7 +40,7 @@ def _check_version(content: dict[str, Any], path: Path, newest: int) -> None:
         )
 
 
-def upgrade(content: dict[str, Any], path: Path, schema: type[R]) -> R:
+def upgrade[R: Record](content: dict[str, Any], path: Path, schema: type[R]) -> R:
     """The record in parsed content of any version."""
     _check_version(content, path, version_of(schema))
     fields = {key: value for key, value in content.items() if key not in ("format", "version")}
@@ -54,7 +52,7 @@ def upgrade(content: dict[str, Any], path: Path, schema: type[R]) -> R:
     return validate(schema, fields, path)
 
 
-def read(path: Path, kind: str, schema: type[R]) -> R:
+def read[R: Record](path: Path, kind: str, schema: type[R]) -> R:
     content = parse(path, json.loads)
     if not isinstance(content, dict) or content.get("format") != kind:
         raise UserError(f"{path} is not a {kind} file.")

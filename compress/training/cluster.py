@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
@@ -14,7 +14,6 @@ from compress.console import say, stderr
 from compress.errors import UserError
 from compress.training.device import choose_device, describe
 
-T = TypeVar("T")
 PATIENCE = timedelta(days=1)  # for work that the first process does alone, such as a search
 
 
@@ -94,7 +93,7 @@ def agreed() -> Iterator[None]:
         raise _Refused(message)
 
 
-def on_first(work: Callable[[], T]) -> T:
+def on_first[T](work: Callable[[], T]) -> T:
     """The first process does it, and every process gets its result."""
     result: Any = None
     with agreed():
@@ -108,7 +107,7 @@ def share(indices: Tensor) -> Tensor:
     return indices.tensor_split(size())[rank()]
 
 
-def gather(value: T) -> list[T]:
+def gather[T](value: T) -> list[T]:
     """Every process's value, once all have reached this call."""
     values: list[Any] = [value] * size()
     if size() > 1:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 from torch import nn
@@ -13,8 +12,6 @@ from compress.files import staged, write_bytes
 from compress.store import folder
 from compress.training import cluster
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True)
 class Journal:
@@ -23,7 +20,7 @@ class Journal:
     path: Path
     original: nn.Module
 
-    def fact(self, name: str, kind: type[T], find: Callable[[], T]) -> T:
+    def fact[T](self, name: str, kind: type[T], find: Callable[[], T]) -> T:
         file, adapter = self.path / f"{name}.json", TypeAdapter(kind)
 
         def read() -> T:
