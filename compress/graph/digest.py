@@ -12,6 +12,8 @@ from compress.graph.copying import tensors_in
 from compress.graph.trace import evaluating
 from compress.outputs import leaves, names
 
+LIBRARIES = ("torch.nn.", "timm.", "torchvision.", "compress.")
+
 
 class _Calls(TorchDispatchMode):
     """Hashes each operator with its arguments. A tensor is spelt by its number, and a constant by its values too."""
@@ -48,12 +50,18 @@ class _Calls(TorchDispatchMode):
         return result
 
 
+def _runs_library_code(module: nn.Module) -> bool:
+    has_additions = module._forward_hooks or module._forward_pre_hooks or any(map(callable, vars(module).values()))
+    return type(module).__module__.startswith(LIBRARIES) and not has_additions
+
+
 def computation_digest(model: nn.Module, example: Tensor) -> str | None:
     """Of the operators that run on `example`, their weights, and the modules' names. Not of the example's values.
 
-    None for a model with TorchScript, which holds branches that no run has taken, or with tensors of no plain layout.
+    None for a model with tensors of no plain layout, or with a user's own code. One run does not show all that such
+    code means to an exporter: a TorchScript function holds branches that were not taken, and `.data` runs as `detach`.
     """
-    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+    if not all(map(_runs_library_code, model.modules())):
         return None
     calls = _Calls(example := example.clone())
     with evaluating(model), calls:
