@@ -7,10 +7,12 @@ Only the standard library is needed here, so a pack ships it.
 
 import atexit
 import contextlib
+import ctypes
 import gc
 import json
 import os
 import runpy
+import signal
 import subprocess
 import sys
 import tempfile
@@ -22,6 +24,7 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 FORKS = sys.platform == "linux"  # macOS's own libraries do not survive a fork
+PR_SET_PDEATHSIG = 1  # from Linux's prctl.h
 
 
 class Outcome(NamedTuple):
@@ -47,7 +50,20 @@ class Launcher:
         command = [sys.executable, "-P", "-m", module, *arguments]
         return subprocess.Popen(command, env=environment, text=True, **streams)  # type: ignore[call-overload]
 
+    def _spawned(self, arguments: Sequence[str], log: Path) -> int:
+        with (
+            log.open("w") as file,
+            self._python(self.module, *arguments, stdout=subprocess.DEVNULL, stderr=file) as run,
+        ):
+            try:
+                return run.wait()
+            finally:
+                run.kill()  # if the wait was interrupted
+
     def _forked(self, arguments: Sequence[str], log: Path) -> int:
+        # Ctrl-C at a prompt ends an idle server. To a fork of this program, its parent's server seems ended too.
+        if self._server and self._server.poll() is not None:
+            self.close()
         if self._server is None:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
             self._server = self._python(__name__, self.module, *self.imports, **pipes)
@@ -71,13 +87,13 @@ class Launcher:
     def run(self, *arguments: object) -> Outcome:
         words = list(map(str, arguments))
         with self._turn, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            with (log := Path(folder, "log")).open("w") as file:
-                if FORKS:
-                    self._timer.cancel()
-                    status = self._forked(words, log)
-                    self._close_when_idle()
-                else:
-                    status = self._python(self.module, *words, stdout=subprocess.DEVNULL, stderr=file).wait()
+            (log := Path(folder, "log")).touch()
+            if FORKS:
+                self._timer.cancel()
+                status = self._forked(words, log)
+                self._close_when_idle()
+            else:
+                status = self._spawned(words, log)
             return Outcome(status, log.read_text(errors="replace").strip().rpartition("\n")[2])
 
     def close(self) -> None:
@@ -90,10 +106,16 @@ class Launcher:
                     server.kill()
 
 
+def end_with_parent() -> None:
+    """Have Linux kill this process once the thread that started it is gone."""
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
 def _run_as_main(module: str, arguments: list[str], log: str, folder: str) -> NoReturn:
     """In a fork. It leaves without the interpreter's clean-up, which takes longer than many a run."""
     status = 1
     try:
+        end_with_parent()
         os.dup2(os.open(log, os.O_WRONLY), 2)
         os.chdir(folder)
         sys.argv[1:] = arguments

@@ -1,4 +1,5 @@
 import contextlib
+import multiprocessing
 import os
 import signal
 import sys
@@ -23,6 +24,8 @@ print("0")
 open("ran", "a").write(f"{len(noisy.calls)}{os.environ['WORD']} ")
 exec(sys.argv[1])
 """
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc, or a server")
+with_a_server = pytest.mark.parametrize("program", [True], indirect=True)
 
 
 @pytest.fixture(params=[True, False] if sys.platform == "linux" else [False], ids=lambda forks: f"forks={forks}")
@@ -48,14 +51,48 @@ def test_a_failure_is_told_and_the_next_run_is_sound(program):
     assert program.run("sys.exit()") == (0, "")
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="there is a server only on Linux")
-@pytest.mark.parametrize("program", [True], indirect=True)
+def ends(process):
+    deadline = time.monotonic() + 20
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        while "zombie" not in Path(f"/proc/{process}/status").read_text():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.01)
+    return True
+
+
+def server_of(program):
+    return int(program.run("sys.exit(str(os.getppid()))").last_line)
+
+
+@on_linux
+@with_a_server
 def test_a_server_that_died_or_idled_is_replaced(program):
     assert program.run("os.kill(os.getppid(), 9)").status == -signal.SIGKILL
+    os.kill(server := server_of(program), signal.SIGTERM)
+    assert ends(server) and program.run("pass").status == 0
     program.idle_seconds = 0.01
-    server, deadline = int(program.run("sys.exit(str(os.getppid()))").last_line), time.monotonic() + 60
-    with pytest.raises(ProcessLookupError):
-        while time.monotonic() < deadline:
-            os.kill(server, 0)
-            time.sleep(0.01)
-    assert program.run("pass").status == 0
+    assert ends(server_of(program)) and program.run("pass").status == 0
+
+
+@on_linux
+@with_a_server
+@pytest.mark.filterwarnings("ignore:.*multi-threaded")
+def test_a_fork_of_the_program_has_a_server_of_its_own(program):
+    server = server_of(program)
+    fork = multiprocessing.get_context("fork").Process(target=lambda: Path("own").write_text(str(server_of(program))))
+    fork.start()
+    fork.join()
+    assert int(Path("own").read_text()) != server == server_of(program)
+
+
+@on_linux
+def test_an_interrupted_run_is_ended(program):
+    interrupt = f"open('pid', 'w').write(str(os.getpid())); os.kill({os.getpid()}, {signal.SIGUSR1.value})"
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            program.run(f"import time; time.sleep(0.2); {interrupt}; time.sleep(40)")
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert ends(int(Path("pid").read_text())) and program.run("pass").status == 0

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from compress.launcher import end_with_parent
 from compress.measure.timing.loop import interleave
 from compress.runtimes.artefact import Artefact
 
@@ -54,7 +55,7 @@ def work(artefacts: list[Artefact], seconds: float, memory: bool) -> list[dict[s
                 import_module(artefact.engine)
             for artefact, answer in zip(artefacts, answers, strict=True):
                 # Unlike a Pool, which would wait for ever, an executor notices when its process has crashed.
-                with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+                with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), end_with_parent) as child:
                     answer["peak_bytes"] = child.submit(_peak_bytes, artefact).result()
     # Where a model lands in memory sways its speed a little, so that too differs from process to process.
     engines = {number: artefacts[number].load() for number in random.sample(range(len(artefacts)), len(artefacts))}
