@@ -16,7 +16,6 @@ from torch import nn
 from compress.cache import cached, is_cached
 from compress.card import card_of
 from compress.console import working
-from compress.errors import UserError
 from compress.launcher import Launcher
 from compress.models.onnx_metadata import CARD, CARD_FIELDS
 from compress.models.onnx_write import INPUT
@@ -42,7 +41,7 @@ def _simplified(job: Job) -> nn.Module:
     try:
         model = folded(job.model, job.example)
         job.reference.check(partial(outputs_of, model), "litert")
-    except (UserError, AttributeError):  # it cannot be traced, or its code reads its BatchNorms
+    except Exception:  # it cannot be traced, or its code asks more of a BatchNorm than of what takes its place
         return job.model
     return model
 

@@ -161,3 +161,22 @@ def test_the_cache_drops_the_entries_that_were_used_longest_ago(tmp_path, monkey
     assert cached("models", "a", pytest.fail, 2500) == bytes(1000)
     cached("models", "c", lambda path: Path(path).write_bytes(bytes(1000)), 2500)
     assert sorted(path.name for path in (tmp_path / "models").iterdir()) == ["a", "c"]
+
+
+class Conditional(nn.BatchNorm2d):
+    def forward(self, x, condition):
+        return super().forward(x)
+
+
+class Conditioned(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(3, 4, 1), Conditional(4)
+
+    def forward(self, x):
+        return self.norm(self.conv(x), None)
+
+
+def test_a_model_that_folding_breaks_is_converted_as_it_is(tmp_path):
+    job = Job(Conditioned(), torch.randn(1, 3, 4, 4), tmp_path)
+    assert import_module("compress.runtimes.tflite_source")._simplified(job) is job.model
