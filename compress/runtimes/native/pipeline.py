@@ -15,7 +15,7 @@ from compress.runtimes.native.prefetch import Prefetch
 from compress.runtimes.native.targets import CACHE_LINE, Target
 
 c, x, y = map(hl.Var, ("c", "x", "y"))
-ci, xi, yi, lane = map(hl.Var, ("ci", "xi", "yi", "lane"))
+ci, xi, yi, lane, panel = map(hl.Var, ("ci", "xi", "yi", "lane", "panel"))
 SHIFT = hl.TailStrategy.ShiftInwards  # the last tile overlaps the one before, so that none is partial
 GUARD = hl.TailStrategy.GuardWithIf
 ROUND_UP = hl.TailStrategy.RoundUp

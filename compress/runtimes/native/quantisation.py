@@ -23,6 +23,7 @@ from compress.graph.ops import Op
 from compress.graph.trace import trace
 from compress.runtimes.native.lowering.decompositions import Decompositions
 from compress.runtimes.native.node import Node, Users, ordered, users_of
+from compress.runtimes.native.operators import byte_pairs
 from compress.runtimes.native.operators.convolution import Conv, Part, Quantisation, Statistics
 from compress.runtimes.native.operators.copies import Remap
 from compress.runtimes.native.operators.elementwise import Affine, Quantise, Unary
@@ -31,7 +32,7 @@ from compress.runtimes.native.operators.windows import MaxPool
 from compress.runtimes.native.passes import fold_affines
 from compress.runtimes.native.targets import Target
 
-LEVELS, LARGEST_WEIGHT = 255, 127
+LEVELS, LARGEST_WEIGHT, LARGEST_BIAS = 255, 127, 2**28
 CEILINGS = {"relu": np.inf, "relu6": 6.0}  # of the activations whose work the limits of a grid can do
 
 
@@ -150,18 +151,29 @@ def _in_whole_runs(part: Part, grid: Grid, run: int) -> tuple[Part, np.ndarray]:
     return Part(channels, weight), mean
 
 
+def _unit_of_sums(weights: list[np.ndarray], bias: np.ndarray, target: Target) -> np.ndarray:
+    """For each output channel. It leaves room in 32 bits for the bias, which is all that a dead channel has."""
+    if target.pairs_bytes:
+        unit = byte_pairs.unit(weights)
+    else:
+        unit = np.max([np.abs(weight).max(axis=(1, 2, 3)) for weight in weights], axis=0) / LARGEST_WEIGHT
+    return np.maximum(unit, np.abs(bias) / LARGEST_BIAS).clip(1e-22)
+
+
 def _round_weights(conv: Conv, grids: list[Grid], target: Target) -> None:
     widened = [_in_whole_runs(part, grid, target.dot) for part, grid in zip(conv.parts, grids, strict=True)]
-    largest = np.max([np.abs(part.weight).max(axis=(1, 2, 3)) for part, _ in widened], axis=0)
-    rescale = largest.clip(1e-20) / LARGEST_WEIGHT
+    rescale = _unit_of_sums([part.weight for part, _ in widened], conv.bias, target)
     bias, conv.parts = conv.bias.astype(np.float64), []
     for (part, mean), grid in zip(widened, grids, strict=True):
         exact = part.weight / rescale[:, None, None, None]
-        integers = np.rint(exact)
+        if target.pairs_bytes:
+            stored, scales, integers = byte_pairs.split(exact)
+        else:
+            stored, scales = (integers := np.rint(exact)), None
         stored_zero = grid.zero.take(part.channels, mode="clip") - target.offset
         mean_rounding_error = (integers - exact) @ mean  # which the bias can make up for
         bias -= rescale * (integers @ stored_zero + mean_rounding_error).sum(axis=(1, 2))
-        conv.parts.append(Part(part.channels, integers.astype(target.weights)))
+        conv.parts.append(Part(part.channels, stored.astype(target.weights), scales=scales))
     conv.bias, conv.quantisation = _floats(bias), Quantisation(_floats(rescale), target.dot)
 
 

@@ -45,7 +45,7 @@ class Target:
     lanes: int  # floats in a vector
     registers: int
     # The integer multiply-add: how many neighbouring channels it sums in each lane, and the types that it takes.
-    # Without a dot-product instruction, 8-bit values are held in 16 bits, where x86 sums pairs and cannot saturate.
+    # Other than on AVX2, a CPU without a dot product holds 8-bit values in 16 bits, where nothing can saturate.
     dot: int
     activations: str
     weights: str
@@ -79,6 +79,11 @@ class Target:
         return self.architecture == "arm"
 
     @property
+    def pairs_bytes(self) -> bool:
+        """AVX2 takes runs of four bytes as VNNI does, but sums them in 16 bits first. See `operators/byte_pairs.py`."""
+        return self.dot == 4 and self.registers == 16
+
+    @property
     def offset(self) -> int:
         """What is taken from a level between 0 and 255 to store it."""
         return 128 if self.activations == "int8" else 0
@@ -99,6 +104,8 @@ def resolve(name: str) -> Target:
         integers = (4, "uint8", "int8")
     elif name == "x86-64-avx512-vnni" or (name == "host" and "AVX512_CLX" in instruction_sets()):
         integers, cpu = (4, "uint8", "int8"), "cascadelake"
+    elif "avx2" in features and lanes == 8:
+        integers = (4, "uint8", "int8")
     else:
         integers = (2, "int16", "int16")
     return Target(name, target.to_string(), lanes, 16 if "x86" in features and lanes < 16 else 32, *integers, cpu)

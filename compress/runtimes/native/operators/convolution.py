@@ -10,24 +10,37 @@ A *run* is the neighbouring channels that the target's integer instruction sums 
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache
 from math import ceil, gcd
 
 import halide as hl
 import numpy as np
 
-from compress.runtimes.native.node import FLOAT, Constants, Node, Role, Size, Window
+from compress.runtimes.native.node import FLOAT, Constants, Node, Role, Window
+from compress.runtimes.native.operators.byte_pairs import BLOCK, PairSums
 from compress.runtimes.native.operators.elementwise import PIECEWISE_LINEAR, Unary
-from compress.runtimes.native.operators.indices import Indices
-from compress.runtimes.native.pipeline import HEAVY_BYTES, SHIFT, Layout, Pipeline, c, ci, unroll_vectors, x, xi, y, yi
+from compress.runtimes.native.operators.indices import Index, Indices
+from compress.runtimes.native.operators.tiles import Tile, best_tile
+from compress.runtimes.native.pipeline import (
+    HEAVY_BYTES,
+    SHIFT,
+    Layout,
+    Pipeline,
+    c,
+    ci,
+    panel,
+    unroll_vectors,
+    x,
+    xi,
+    y,
+    yi,
+)
 from compress.runtimes.native.prefetch import Prefetch
-from compress.runtimes.native.targets import LATENCY, LINE_FLOATS, PORTS, Target
+from compress.runtimes.native.targets import LINE_FLOATS
 
 L1_WEIGHTS = 12 << 10  # weights this small stay in the first-level cache, beside the pixels that stream past
 MOST_UNROLLED_TAPS = 7
 EPILOGUE_REGISTERS = 6  # for a polynomial's coefficients, which LLVM would keep at the cost of spilling the sums
 PREFETCHED_PIXELS = 400  # with more than this to share them, the wait for the weights hardly counts
-panel = hl.Var("panel")
 
 
 @dataclass(frozen=True)
@@ -49,6 +62,7 @@ class Part:
     channels: np.ndarray  # in rising order
     weight: np.ndarray  # outputs × kernel rows × kernel columns × `channels`
     statistics: Statistics | None = None  # of `channels`, if the layer is to be quantised
+    scales: np.ndarray | None = None  # of its groups of weights, if the target pairs bytes
 
 
 @dataclass(frozen=True)
@@ -57,49 +71,8 @@ class Quantisation:
     run: int
 
 
-@dataclass(frozen=True)
-class Tile:
-    vectors: int
-    columns: int
-    rows: int
-
-
-def _fits(tile: Tile, target: Target, integer: bool) -> bool:
-    """Whether the registers hold its sums, one row of weights and its inputs."""
-    pixels = tile.columns * tile.rows
-    sums_and_weights = tile.vectors * (pixels + (pixels > 1))
-    if target.multiplies_by_lane:
-        return sums_and_weights + pixels + 2 <= target.registers  # and two for LLVM to load ahead into
-    # One broadcast input, and the product if it is not fused. With no more to spare than that, LLVM copies the sums
-    # of a dot-product loop from register to register.
-    return sums_and_weights + (1 if not integer else 2 if target.dot == 2 else 4) <= target.registers
-
-
 def _has_many_constants(node: Node) -> bool:
     return isinstance(node, Unary) and node.function not in PIECEWISE_LINEAR
-
-
-@cache
-def best_tile(vectors: int, region: Size, target: Target, integer: bool, threads: int = 1) -> Tile:
-    """The tile that covers a `region` of pixels in the fewest cycles, for `threads` that share the `vectors`."""
-
-    def cycles(tile: Tile) -> float:
-        pixels = tile.columns * tile.rows
-        broadcasts = 0 if target.multiplies_by_lane else pixels  # one in a cycle
-        step = max(pixels * tile.vectors / PORTS, broadcasts, LATENCY)
-        # The loop's own cost, and slack for cache misses: fewer loads leave more, and the weights miss most.
-        step += 1 + (pixels + 2 * tile.vectors) / 16
-        panels = ceil(vectors // tile.vectors / threads)
-        return step * panels * ceil(region[1] / tile.columns) * ceil(region[0] / tile.rows)
-
-    tiles = (
-        Tile(across, columns, rows)
-        for across in range(1, 9)
-        for rows in range(1, min(2, region[0]) + 1)
-        for columns in range(1, min(16, region[1]) + 1)
-        if vectors % across == 0
-    )
-    return min((tile for tile in tiles if _fits(tile, target, integer)), key=cycles)
 
 
 @dataclass(frozen=True)
@@ -108,8 +81,9 @@ class _Loop:
 
     domain: hl.RDom  # over the channels of a run, the runs that are loaded together, such loads, columns and rows
     loads: int
-    loaded: hl.Func | None  # the inputs, if they wait in registers
     prefetches: list[Prefetch]
+    loaded: hl.Func | None = None  # the inputs, if they wait in registers
+    pairs: PairSums | None = None
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
@@ -181,14 +155,18 @@ class Conv(Node):
 
     def constants(self, layout: Layout) -> Constants:
         packed, panel_width = {"bias": layout.per_channel(self.bias)}, self.tile(layout).vectors * layout.target.lanes
+
+        def in_panels(values: np.ndarray) -> np.ndarray:
+            return np.moveaxis(layout.per_channel(values).reshape(-1, panel_width, *values.shape[1:]), 1, -2)
+
         if self._rescales:
             assert self.quantisation
             packed["rescale"] = layout.per_channel(self.quantisation.rescale)
         for number, (part, starts) in enumerate(zip(self.parts, self._run_starts(), strict=True)):
-            panels = layout.per_channel(part.weight).reshape(
-                -1, panel_width, *self.window.kernel, len(starts), self.run
-            )
-            packed |= {f"weight{number}": np.moveaxis(panels, 1, -2), **starts.constants()}
+            in_runs = part.weight.reshape(*part.weight.shape[:3], len(starts), self.run)
+            packed |= {f"weight{number}": in_panels(in_runs), **starts.constants()}
+            if part.scales is not None:
+                packed[f"scales{number}"] = in_panels(part.scales)
         return packed
 
     def _product(self, value: hl.Expr, weight: hl.Expr) -> hl.Expr:
@@ -198,7 +176,7 @@ class Conv(Node):
             return hl.i32(hl.i16(value) * hl.i16(weight))
         return hl.i32(value) * hl.i32(weight)
 
-    def _prefetches(self, pipeline: Pipeline, number: int) -> list[Prefetch]:
+    def _prefetches(self, pipeline: Pipeline, name: str, together: int = 1) -> list[Prefetch]:
         """Each tile fetches an equal share of the next panel, or the first would wait for all of it."""
         layout, tile = pipeline.layout, self.tile(pipeline.layout)
         heavy = self.weight_bytes > HEAVY_BYTES and self.pixels <= PREFETCHED_PIXELS
@@ -206,30 +184,34 @@ class Conv(Node):
             return []
         across, down = layout.size(self)[1] // tile.columns, layout.strip_rows // tile.rows
         own_tile = y % down * across + x  # here, x and y count tiles
-        weight, (run, column, row) = pipeline.constants[self, f"weight{number}"], (hl.Var() for _ in range(3))
-        runs, (rows, columns) = len(self.parts[number].channels) // self.run, self.window.kernel
+        weight, (run, column, row) = pipeline.constants[self, name], (hl.Var() for _ in range(3))
+        rows, columns, runs = layout.constants[self, name].shape[1:4]
         step, steps = (row * columns + column) * runs + run, rows * columns * runs
         panel_width = tile.vectors * layout.target.lanes
         share = ceil(panel_width / (across * down))  # in each step, in output channels
         first = (own_tile * steps + step) * share
         return [
             Prefetch(weight, (run, column, row, x, y, panel), (0, first + offset, 0, 0, 0, panel + 1))
-            for offset in range(0, share, LINE_FLOATS)
+            for offset in range(0, share * together, LINE_FLOATS)
         ]
 
-    def _accumulate(self, pipeline: Pipeline, sums: hl.Func, number: int, runs: range, together: int) -> _Loop:
+    def _read(self, pipeline: Pipeline, number: int, run: Index, channel: Index, column: Index, row: Index) -> hl.Expr:
+        """`channel` counts from the start of `run`."""
         source, starts = self.inputs[number], self._run_starts()[number]
+        last_start = pipeline.geometry(source)[0][0] - self.run
+        first = starts.below(last_start + 1, pipeline, self, run)
+        return pipeline.funcs[source][first + channel, self.window.tap(x, column, 1), self.window.tap(y, row, 0)]
+
+    def _accumulate(self, pipeline: Pipeline, sums: hl.Func, number: int, runs: range, together: int) -> _Loop:
         loads, kernel = len(runs) // together, self.window.kernel
         domain = hl.RDom([(0, extent) for extent in (self.run, together, loads, kernel[1], kernel[0])])
         in_run, in_load, load, column, row = (domain[axis] for axis in range(5))
 
         def read(channel: hl.Expr, load: hl.Expr, column: hl.Expr, row: hl.Expr) -> hl.Expr:
-            last_start = pipeline.geometry(source)[0][0] - self.run
-            first = starts.below(last_start + 1, pipeline, self, runs.start + load * together)
-            return pipeline.funcs[source][first + channel, self.window.tap(x, column, 1), self.window.tap(y, row, 0)]
+            return self._read(pipeline, number, runs.start + load * together, channel, column, row)
 
         run, tile = runs.start + load * together + in_load, self.tile(pipeline.layout)
-        prefetches = self._prefetches(pipeline, number)
+        prefetches = self._prefetches(pipeline, f"weight{number}")
         zero = sum(each.zero(run, column, row, x // tile.columns, y // tile.rows, panel) for each in prefetches)
         place, loaded = (in_load * self.run + in_run + zero, load, column, row), None
         if together > 1:
@@ -239,11 +221,38 @@ class Conv(Node):
         sums[c, x, y, panel] += self._product(
             value, pipeline.constants[self, f"weight{number}"][in_run, c, run, column, row, panel]
         )
-        return _Loop(domain, loads, loaded, prefetches)
+        return _Loop(domain, loads, prefetches, loaded)
+
+    def _accumulate_pairs(self, pipeline: Pipeline, sums: hl.Func, number: int, steps: range) -> _Loop:
+        """The `steps` are whole blocks or a last, shorter one: of runs or, if there is only one run, of columns."""
+        names, together = (f"weight{number}", f"scales{number}"), min(len(steps), BLOCK)
+        weight, scales = (pipeline.constants[self, name] for name in names)
+        has_one_run, (rows, columns) = len(self.parts[number].channels) == self.run, self.window.kernel
+
+        def operands(in_run: hl.Expr, step: hl.Var, column: hl.Var, row: hl.Var) -> tuple[hl.Expr, hl.Expr]:
+            run, column = (0, step) if has_one_run else (step, column)
+            return self._read(pipeline, number, run, in_run, column, row), weight[in_run, c, run, column, row, panel]
+
+        loads, pairs, tile = len(steps) // together, PairSums(operands), self.tile(pipeline.layout)
+        domain = hl.RDom([(0, extent) for extent in (2, 1, loads, 1 if has_one_run else columns, rows)])
+        half, _, load, column, row = (domain[axis] for axis in range(5))
+        first, block = steps.start + load * together, steps.start // BLOCK + load
+        ahead = dict.fromkeys(self._prefetches(pipeline, names[0], together), first)
+        ahead |= dict.fromkeys(self._prefetches(pipeline, names[1]), block)
+        zero = sum(each.zero(at, column, row, x // tile.columns, y // tile.rows, panel) for each, at in ahead.items())
+        group = pairs.group(half, (first + each for each in range(together)), column, row)
+        sums[c, x, y, panel] += hl.i32(group) * hl.i32(scales[half + zero, c, block, column, row, panel])
+        return _Loop(domain, loads, list(ahead), pairs=pairs)
 
     def _loops(self, pipeline: Pipeline, sums: hl.Func) -> Iterator[_Loop]:
         target = pipeline.target
         for number, (source, starts) in enumerate(zip(self.inputs, self._run_starts(), strict=True)):
+            if self.parts[number].scales is not None:
+                steps = range(len(starts) if len(starts) > 1 else self.window.kernel[1])
+                whole = len(steps) // BLOCK * BLOCK
+                for some in filter(None, (steps[:whole], steps[whole:])):
+                    yield self._accumulate_pairs(pipeline, sums, number, some)
+                continue
             runs, in_vectors = (
                 range(len(starts)),
                 target.multiplies_by_lane and starts.step == self.run and not source.planar,
@@ -285,7 +294,9 @@ class Conv(Node):
                 requests = prefetch.schedule(sums, in_load)
                 for axis, pixels in (x, tile.columns), (y, tile.rows):  # a tile that is shifted inwards lies across two
                     requests.bound_extent(axis, min(2, pixels)).unroll(axis)
-            if loop.loaded is not None:
+            if loop.pairs is not None:
+                loop.pairs.schedule(sums, target.lanes)
+            elif loop.loaded is not None:
                 loop.loaded.compute_at(sums, load).store_in(hl.MemoryType.Register).vectorize(c).unroll(x).unroll(y)
             elif paced_by_loads and 1 < self.window.kernel[1] <= MOST_UNROLLED_TAPS:
                 update.reorder(column, x, y, in_load, load).unroll(column)  # so that neighbours share them

@@ -8,6 +8,8 @@ import numpy as np
 from compress.runtimes.native.node import Constants, Node
 from compress.runtimes.native.pipeline import Pipeline
 
+Index = hl.Expr | hl.Var | int
+
 
 @dataclass(frozen=True)
 class Indices:
@@ -34,12 +36,12 @@ class Indices:
     def constants(self) -> Constants:
         return {self.name: self.values.astype(np.int32)} if self.step is None else {}
 
-    def at(self, pipeline: Pipeline, node: Node, position: hl.Expr) -> hl.Expr:
+    def at(self, pipeline: Pipeline, node: Node, position: Index) -> hl.Expr:
         if self.step is None:
             return pipeline.constants[node, self.name][position]
         return int(self.values[0]) + position * self.step
 
-    def below(self, limit: int, pipeline: Pipeline, node: Node, position: hl.Expr) -> hl.Expr:
+    def below(self, limit: int, pipeline: Pipeline, node: Node, position: Index) -> hl.Expr:
         """As `at`, with the promise of a range that Halide needs before it will index with a table's value."""
         value = self.at(pipeline, node, position)
         return hl.unsafe_promise_clamped(value, 0, limit - 1) if self.step is None else value

@@ -86,8 +86,8 @@ class ImageBytes(Pad):
         """A pixel is put together in one 32-bit word, which needs no shuffles."""
         word, (scale, shift) = hl.Func("word"), (pipeline.constants[self, name] for name in ("scale", "shift"))
         scaled = (self._padded(pipeline, colour) * scale[colour] + shift[colour] for colour in range(self.channels))
-        levels = (to_level(value, 0, 255, 0, np.dtype("uint32")) << 8 * colour for colour, value in enumerate(scaled))
-        word[x, y] = reduce(or_, levels) ^ hl.u32(pipeline.target.offset) * 0x01010101
+        levels = (to_level(value, 0, 255, 0, np.dtype("int32")) << 8 * colour for colour, value in enumerate(scaled))
+        word[x, y] = hl.reinterpret(hl.UInt(32), reduce(or_, levels)) ^ hl.u32(pipeline.target.offset) * 0x01010101
         pipeline.inner[self] = word
         return hl.extract_bits(halide_type(self.dtype), word[x, y], 8 * c)
 
