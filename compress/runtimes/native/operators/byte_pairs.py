@@ -40,7 +40,8 @@ def _least_scales(groups: np.ndarray) -> np.ndarray:
 
 def unit(weights: Iterable[np.ndarray]) -> np.ndarray:
     """For each output channel, what a scale of 1 should be worth."""
-    return sum(_least_scales(_grouped(weight)).sum(axis=(1, 2, 3, 4)) for weight in weights) / np.float64(TOTAL_SCALE)
+    totals = [_least_scales(_grouped(weight)).sum(axis=(1, 2, 3, 4)) for weight in weights]
+    return np.sum(totals, axis=0) / TOTAL_SCALE
 
 
 def split(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -8,7 +8,7 @@ import numpy as np
 from compress.runtimes.native.node import Constants, Node
 from compress.runtimes.native.pipeline import Pipeline
 
-Index = hl.Expr | hl.Var | int
+type Index = hl.Expr | hl.Var | int
 
 
 @dataclass(frozen=True)
