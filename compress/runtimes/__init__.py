@@ -38,6 +38,7 @@ class Runtime(NamedTuple):
     not_on: tuple[str, ...] = ()  # values of sys.platform
     builders: tuple[str, ...] = ()  # the import names of what building needs besides, and a pack does not
     extra: str | None = None  # of this package, which installs them
+    last_python: tuple[int, int] | None = None  # that they can be installed on
 
     def obstacle(self) -> str | None:
         """Why it cannot be used on this machine."""
@@ -45,15 +46,19 @@ class Runtime(NamedTuple):
             return f"does not run on {sys.platform}"
         missing = next((name for name in (self.library, *self.builders) if not find_spec(name)), None)
         remedy = f" (in a clone, pip install '.[{self.extra}]')" if self.extra else ""
+        if self.last_python and sys.version_info[:2] > self.last_python:
+            remedy = f" (it installs on Python {'.'.join(map(str, self.last_python))} at the latest)"
         return missing and f"needs {missing}, which is not installed{remedy}"
 
 
 RUNTIMES = {
     # Its code is linked by llvmlite's JITLink, which refuses to start on Windows.
-    "native": Runtime("native.build", "halide", not_on=("win32",)),
+    "native": Runtime("native.build", "halide", not_on=("win32",), last_python=(3, 13)),
     "onnxruntime": Runtime("ort", "onnxruntime"),
     "openvino": Runtime("ov", "openvino", sidecars=(".bin",)),
-    "litert": Runtime("litert", "ai_edge_litert", builders=("litert_torch", "ai_edge_quantizer"), extra="litert"),
+    "litert": Runtime(
+        "litert", "ai_edge_litert", builders=("litert_torch", "ai_edge_quantizer"), extra="litert", last_python=(3, 13)
+    ),
     "torch": Runtime("eager", "torch", ("fp32",), default=False, packed=False),
 }
 

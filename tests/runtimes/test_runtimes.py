@@ -87,6 +87,14 @@ def test_without_halide_the_default_is_onnxruntime(model, monkeypatch):
         compress.compile(model, X, "native")
 
 
+@pytest.mark.parametrize("runtime", ["native", "litert"])
+def test_a_python_that_is_too_new_is_named_as_the_obstacle(runtime, monkeypatch):
+    monkeypatch.setattr(runtimes, "find_spec", lambda name: name == "onnxruntime")
+    monkeypatch.setattr(runtimes, "sys", SimpleNamespace(platform="linux", version_info=(3, 14, 0)))
+    with pytest.raises(compress.UserError, match=r"Python 3\.13 at the latest\)\. Use onnxruntime"):
+        runtimes.require(runtime)
+
+
 def test_on_windows_native_is_neither_the_default_nor_a_peer(model, monkeypatch):
     monkeypatch.setattr(runtimes, "sys", SimpleNamespace(platform="win32"))
     assert runtimes.default_peers()[:2] == ("onnxruntime", "openvino")
