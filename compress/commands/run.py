@@ -31,6 +31,8 @@ def run(
     """
     from torch.distributed import is_torchelastic_launched
 
+    from compress.data import is_named
+    from compress.errors import UserError
     from compress.files import validate
     from compress.training.process import tune_for_training
     from compress.workflows.demos import DEFAULT, DEMOS, SEARCH, closing_search
@@ -40,7 +42,11 @@ def run(
     searches = not (study or model or data or methods) and not is_torchelastic_launched()
     if study:
         content, name = read_study(study), study.stem
-    elif model is None and (data or DEFAULT) in DEMOS:
+    elif not (model or data or is_named(DEFAULT)):
+        raise UserError(
+            f"The folder {DEFAULT} hides the demo's data of that name. Run the demo elsewhere, or pass --data."
+        )
+    elif model is None and (data or DEFAULT) in DEMOS and is_named(data or DEFAULT):
         data = data or DEFAULT
         content, name = dict(DEMOS[data]), f"demo-{data}"
     else:

@@ -29,6 +29,7 @@ NAMED: dict[str, Callable[[], Dataset]] = {
     "food101": named.food101,
     "voc": named.pascal_voc,
 }
+YIELDING = ("shapes",)  # to a folder of that name, which is what they meant in release 0.2.0
 # Each returns None for a path in another layout. Class folders are tried last, because they match almost anything.
 LAYOUTS = (
     arrays.read,
@@ -66,13 +67,17 @@ def _read(path: Path, need_labels: bool) -> Dataset:
     )
 
 
+def is_named(data: object, folder: Path = Path()) -> bool:
+    """Whether it is built-in data, and not a path in `folder`."""
+    return isinstance(data, str) and data in NAMED and not (data in YIELDING and (folder / data).is_dir())
+
+
 def open_dataset(data: str | Path, *, need_labels: bool = True) -> Dataset:
     """The dataset of that name or at that path, with its missing splits made. Write ./voc for a folder called voc.
 
     Without `need_labels`, any folder of images will do. Annotations still decide which images are in which split.
     """
-    is_named = isinstance(data, str) and data in NAMED
-    dataset = NAMED[str(data)]() if is_named else _read(Path(data).expanduser(), need_labels)
+    dataset = NAMED[str(data)]() if is_named(data) else _read(Path(data).expanduser(), need_labels)
     dataset.splits = complete_splits(dataset.splits)
     if not need_labels:
         return dataset

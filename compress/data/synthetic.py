@@ -49,7 +49,7 @@ def _corners(outline: str, centre: np.ndarray, radius: float, turn: float) -> li
 def _picture(number: int) -> Sample:
     """One bright figure, turned and placed at random, over coloured clouds and stray lines."""
     random = np.random.default_rng(number)
-    outline, style = random.choice(list(OUTLINES)), random.choice(STYLES)
+    outline, style = str(random.choice(list(OUTLINES))), str(random.choice(STYLES))
     clouds = Image.fromarray(random.integers(0, 120, (4, 4, 3), np.uint8))
     image = clouds.resize((SIZE, SIZE), Image.Resampling.BICUBIC)
     draw = ImageDraw.Draw(image)

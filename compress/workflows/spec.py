@@ -8,7 +8,7 @@ from typing import Any, Self
 from pydantic import NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from compress.card import TaskName
-from compress.data import NAMED
+from compress.data import is_named
 from compress.files import parse, validate
 from compress.measure.latency import TimingConfig
 from compress.methods import METHODS, PAPER_METHODS, Options, check_options
@@ -137,7 +137,7 @@ def read_study(path: Path) -> dict[str, Any]:
     """The checked contents of a study file, with its paths taken as relative to the file."""
     content = parse(path, tomllib.loads)
     study = validate(Study, content, path)
-    for key in ("weights",) if study.data in NAMED else ("weights", "data"):
+    for key in ("weights",) if is_named(study.data, path.parent) else ("weights", "data"):
         if key in content:
             content[key] = str(path.parent / Path(content[key]).expanduser())
     for network in (content, *content.get("variants", ())):

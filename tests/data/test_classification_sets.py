@@ -15,6 +15,7 @@ from compress.card import update_card
 from compress.data import named, open_dataset
 from compress.data.images import read_pixels
 from compress.measure.corpus import Corpus
+from compress.workflows.spec import read_study
 from tests.helpers import TINY, picture, write
 
 
@@ -222,3 +223,12 @@ def test_images_without_labels_are_read_only_on_request():
         open_dataset("set")
     dataset = open_dataset("set", need_labels=False)
     assert not dataset.classes and all(dataset.splits.values()) and len(labels("set", need_labels=False)) == 31
+
+
+def test_a_folder_called_shapes_is_not_passed_over_for_the_built_in_set(cli):
+    for number in range(20):
+        picture(Path("study/shapes", "ab"[number % 2], f"{number}.png"))
+    assert read_study(write(Path("study/own.toml"), 'data = "shapes"'))["data"] == str(Path("study/shapes"))
+    os.chdir("study")
+    assert open_dataset("shapes").classes == ["a", "b"]
+    assert "hides the demo's data" in cli.error("run")
