@@ -3,17 +3,19 @@
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from compress import runtimes
 from compress.card import card_of
 from compress.console import say
-from compress.files import claimed
+from compress.files import check_free, claimed, unused
 from compress.measure.latency import TimingConfig
 from compress.report.analysis import Analysis
 from compress.store import results
-from compress.store.folder import load
+from compress.store.folder import fingerprint, load
 from compress.workflows.search.goal import Goal
 from compress.workflows.search.on_data import search_on_data
-from compress.workflows.search.verdict import Verdict, verdict_on
+from compress.workflows.search.verdict import CHOSEN, Verdict, verdict_on
 from compress.workflows.single import TrainingConfig
 from compress.workflows.spec import Study
 
@@ -47,18 +49,33 @@ DEMOS: dict[str, dict[str, Any]] = {
 }
 
 
+def _still_holds(earlier: results.Result, baseline: nn.Module, bench: TimingConfig) -> bool:
+    """Whether that search started from this very model, and was timed in this way on this machine."""
+    timed = {(timing.runtime, timing.threads) for timing in earlier.timings if timing.model == CHOSEN}
+    return (
+        earlier.models[0].fingerprint == fingerprint(baseline)
+        and timed == {(bench.runtimes[0], bench.threads)}
+        and earlier.machine == bench.here()
+    )
+
+
 def closing_search(study: Study, folder: Path, device: str) -> Verdict:
-    """From the baseline of the finished run in `folder`. One that is there already is only read."""
-    out = folder / SEARCH
-    with claimed(out):
+    """From the baseline of the finished run in `folder`. One that is there already, and still holds, is only read."""
+    out, runtime = folder / SEARCH, study.runtimes[0] if study.runtimes else runtimes.default_runtime()
+    bench = TimingConfig(runtimes=(runtime,), threads=study.threads, seconds=study.seconds, label=study.label)
+    with claimed(folder), claimed(out):
+        baseline = load(folder / results.BASELINE)
         if (out / results.FILE).exists():
-            card = card_of(load(out))
-            assert card.runtime and card.precision
-            return verdict_on(GOAL, Analysis(results.read(out)), card.runtime, card.precision)
+            if _still_holds(earlier := results.read(out), baseline, bench):
+                precision = card_of(load(out)).precision
+                assert precision
+                return verdict_on(GOAL, Analysis(earlier), runtime, precision)
+            out.rename(kept := unused(folder / f"earlier-{SEARCH}"))
+            say(f"The earlier search is kept as {kept}.")
+        check_free(out)
         say(f"Searching for the fastest model within {GOAL.max_loss:g} point of the baseline")
         assert study.data
-        config = TrainingConfig(changes=study.training | {"epochs": SEARCH_EPOCHS}, seed=study.seed)
-        runtime = study.runtimes[0] if study.runtimes else runtimes.default_runtime()
-        bench = TimingConfig(runtimes=(runtime,), threads=study.threads, seconds=study.seconds, label=study.label)
-        baseline, corpus = load(folder / results.BASELINE), study.corpus(study.data)
+        changes = study.training | {"epochs": SEARCH_EPOCHS}
+        config = TrainingConfig(recipe=study.recipe, changes=changes, seed=study.seed, distil=study.distil)
+        corpus = study.corpus(study.data)
         return search_on_data(baseline, corpus, GOAL, config, bench, lambda: out, device=device).verdict

@@ -8,6 +8,7 @@ import pytest
 import compress
 from compress.card import card_of
 from compress.data import synthetic
+from compress.files import Taken, claimed
 from compress.workflows import demos, survey
 from tests.helpers import ROOT, TINY, colours, needs_native, picture, write
 
@@ -129,11 +130,20 @@ def test_a_mistake_gets_one_message_and_loses_nothing(cli, arguments, message):
     }
 
 
-def test_the_demo_ends_with_a_search_that_is_not_repeated(cli, monkeypatch):
+def test_the_demo_ends_with_a_search_that_is_repeated_only_if_it_no_longer_holds(cli, monkeypatch):
     monkeypatch.setattr(synthetic, "PICTURES", 700)
     monkeypatch.setitem(demos.DEMOS, "shapes", {"model": TINY, "size": 16, "methods": ["l1"], "epochs": 1})
     monkeypatch.setattr(demos, "load", partial(compress.load, trust_code=True))
     first = cli("run", *QUICK)
     assert "on onnxruntime" in first["search"]["answer"] and Path(first["search"]["out"], "plan.json").exists()
-    monkeypatch.setattr(demos, "search_on_data", None)
+    folder = Path(first["out"])
+
+    def search_again(*arguments, **options):
+        with pytest.raises(Taken), claimed(folder):
+            pass
+        raise compress.UserError("searching again")
+
+    monkeypatch.setattr(demos, "search_on_data", search_again)
     assert cli("run", *QUICK) == first
+    assert "searching again" in cli.error("run", *QUICK, "--label", "another machine")
+    assert (folder / "earlier-search/plan.json").exists()
