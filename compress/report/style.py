@@ -26,6 +26,7 @@ SMALL = 7  # points, for the text inside a plot
 GREY, PALE = "#666666", "#dddddd"
 SETTINGS: Any = {
     "text.parse_math": False,
+    "text.usetex": False,  # whatever the user's own settings say, names are not given to TeX
     "figure.autolayout": False,
     "figure.constrained_layout.use": False,
     "savefig.bbox": None,

@@ -1,5 +1,6 @@
 from itertools import combinations
 
+import matplotlib as mpl
 import numpy as np
 import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -149,3 +150,9 @@ def test_the_frontier_takes_an_unchanged_model_and_a_score_that_is_no_percentage
     original = frontier.Candidate("original", "native", "fp32", 4, -250, True)
     (axes,) = frontier.plot([original, original], original, "score", None).axes
     assert len(labels(axes)) == 1 and -250 in axes.get_yticks() and axes.get_ylabel() == "val score"
+
+
+def test_names_are_never_given_to_tex():
+    with mpl.rc_context({"text.usetex": True}):
+        (axes,) = trade_off(study({"baseline": (2, 90), "a_b%": (1, 89)})).axes
+    assert "a_b%" in labels(axes) and not any(text.get_usetex() for text in axes.texts)
