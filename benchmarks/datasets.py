@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import av
 import numpy as np
+from matio import load_from_mat  # from the extra [dev]
 from PIL import Image
 from torch.hub import download_url_to_file
 
@@ -50,8 +51,6 @@ def flowers(source: Path, out: Path) -> None:
 
 def _labels(video: Path) -> np.ndarray:
     """From MATLAB's groundTruth object: a record for each frame, with a field of boxes for each class."""
-    from matio import load_from_mat  # from the extra [dev]
-
     truth = load_from_mat(video.with_name(f"{video.stem}_LABELS.mat"))["gTruth"]
     return truth.properties["any"]["LabelData"][0, 0].ravel()
 
@@ -100,7 +99,10 @@ class Source(NamedTuple):
 
     def download(self, folder: Path) -> Path:
         archive = folder / self.url.rpartition("/")[2]
-        download_url_to_file(self.url, str(archive), self.sha256)
+        try:
+            download_url_to_file(self.url, str(archive), self.sha256)
+        except RuntimeError as error:
+            raise UserError(f"{self.url} did not arrive as expected: {error}. Try again, or pass --source.") from error
         shutil.unpack_archive(archive, folder / "unpacked", filter="data")
         return folder / "unpacked"
 

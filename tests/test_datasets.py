@@ -19,7 +19,7 @@ def test_flowers_are_unpacked_reduced_and_credited(monkeypatch, tmp_path):
     Path("flower_photos/LICENSE.txt").write_text("credits")
     url = Path(shutil.make_archive("photos", "gztar", tmp_path, "flower_photos")).resolve().as_uri()
     monkeypatch.setitem(datasets.SOURCES, "flowers", datasets.SOURCES["flowers"]._replace(url=url))
-    with pytest.raises(RuntimeError, match="hash"):
+    with pytest.raises(UserError, match="hash"):
         datasets.build("flowers", Path("out"))
     monkeypatch.setitem(datasets.SOURCES, "flowers", datasets.SOURCES["flowers"]._replace(sha256=None))
     datasets.build("flowers", Path("out"))
