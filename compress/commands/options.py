@@ -2,12 +2,9 @@
 
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
-
-if TYPE_CHECKING:
-    from compress.measure.corpus import Corpus
 
 _MODEL = (
     "mobilenet-v1, mobilenet-v2, tcpd, tcpd-compressed, timm:NAME, torchvision:NAME, file.py:factory, FILE.onnx "
@@ -53,12 +50,6 @@ def given(**values: Any) -> dict[str, Any]:
 def split(values: list[str] | None) -> list[str] | None:
     """An option may be repeated, or hold several values with commas."""
     return [part.strip() for value in values or () for part in value.split(",") if part.strip()] or None
-
-
-def open_corpus(data: str | None) -> "Corpus | None":
-    from compress.measure.corpus import Corpus
-
-    return None if data is None else Corpus(data)
 
 
 def own_path(out: Path | None, default: str) -> Path:
