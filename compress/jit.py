@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import os
 import threading
 from collections.abc import Sequence
 from functools import cache
@@ -13,7 +14,8 @@ _linking = threading.Lock()
 
 
 @cache
-def _linker(runtime: bytes) -> llvm.LLJIT:
+def _linker(runtime: bytes, process: int) -> llvm.LLJIT:
+    """One for each process, since the runtime's threads do not survive a fork."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     linker = llvm.create_lljit_compiler(use_jit_link=True)
@@ -35,4 +37,4 @@ def link_objects(
     for name, address in imports.items():
         builder.import_symbol(name, address)
     with _linking:
-        return builder.link(_linker(runtime), f"model{next(_numbers)}")
+        return builder.link(_linker(runtime, os.getpid()), f"model{next(_numbers)}")

@@ -1,5 +1,8 @@
+import multiprocessing
 import os
 import re
+import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -94,6 +97,24 @@ def test_more_callers_and_threads_than_cores_get_their_own_answers():
     with ThreadPoolExecutor(4) as callers:
         answers = list(callers.map(run, x.split(1) * 50))
     assert error(np.concatenate(answers), model(x).repeat(50, 1, 1, 1)) < 1e-4
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_can_call_a_model_that_has_threads():
+    x = torch.randn(1, 3, 48, 48)
+    run = compress.compile(nn.Sequential(ConvUnit(3, 32, 3), ConvUnit(32, 8)).eval(), x, "native", threads=2)
+
+    def child(wanted):
+        signal.alarm(20)
+        with ThreadPoolExecutor(16) as callers:  # which take over the stacks of the parent's threads
+            assert all(np.array_equal(got, wanted) for got in callers.map(run, [x.numpy()] * 50))
+
+    for pause in (0, 0.01) * 4:  # the pool's threads spin for a while, and then sleep
+        process = multiprocessing.get_context("fork").Process(target=child, args=[run(x.numpy())])
+        time.sleep(pause)
+        process.start()
+        process.join()
+        assert process.exitcode == 0
 
 
 def test_int8_maps_stay_in_bytes_through_pooling_and_pixel_shuffles(tmp_path):

@@ -1,6 +1,9 @@
 """Native code, linked in this process."""
 
+import os
 from collections.abc import Sequence
+
+import numpy as np
 
 from compress.jit import link_objects
 from compress.runtimes.artefact import Artefact, Engine
@@ -14,4 +17,13 @@ def link(bundle: Bundle, exports: Sequence[str] = ()) -> Executable:
 
 def load(artefact: Artefact) -> Engine:
     bundle = Bundle.read(artefact.path)
-    return Engine(link(bundle), bundle.facts["precision"])
+    if artefact.threads == 1:
+        return Engine(link(bundle), bundle.facts["precision"])
+    by_process = {os.getpid(): link(bundle)}
+
+    def run(images: np.ndarray) -> list[np.ndarray]:
+        """A forked child inherits a pool without its threads, which would crash or hang, so it links its own."""
+        process = os.getpid()
+        return (by_process.get(process) or by_process.setdefault(process, link(bundle)))(images)
+
+    return Engine(run, bundle.facts["precision"])
