@@ -1,6 +1,7 @@
 """Lists of positions that a kernel walks."""
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import halide as hl
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from compress.runtimes.native.node import Constants, Node
 from compress.runtimes.native.pipeline import Pipeline
 
-type Index = hl.Expr | hl.Var | int
+Index: TypeAlias = hl.Expr | hl.Var | int
 
 
 @dataclass(frozen=True)
