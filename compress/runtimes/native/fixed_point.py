@@ -10,12 +10,13 @@ small differences of large terms stays in float.
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from compress.runtimes.native.node import Node, Role, Users, ordered, users_of
 from compress.runtimes.native.operators.convolution import Conv
-from compress.runtimes.native.operators.elementwise import Affine, HighHalf, Quantise, Unary
+from compress.runtimes.native.operators.elementwise import Affine, HighHalf, Quantise, ShiftedDown, Unary
 from compress.runtimes.native.operators.reductions import GlobalPool
 from compress.runtimes.native.operators.windows import Depthwise, FixedPointDepthwise
 from compress.runtimes.native.passes import fold_affines, substitute
@@ -51,18 +52,15 @@ def _of_sums(conv: Conv, reach: np.ndarray, ceiling: float | None) -> _Narrowed:
     assert conv.quantisation
     limit = np.minimum(_limit(reach), ceiling or np.inf)
     highest = np.rint(limit / conv.quantisation.rescale).clip(1, 2**30)
-    shift = 30 - np.floor(np.log2(highest))
-    node = HighHalf(
-        inputs=[conv],
-        shape=conv.shape,
-        layer=conv.layer,
-        dtype=np.dtype("int16"),
-        highest=highest.astype(np.int32),
-        shift=shift.astype(np.uint32),
-        rectifies=ceiling is not None,
-    )
-    unit = conv.quantisation.rescale
-    return _Narrowed(node, ceiling is None, highest * unit, 2 ** (31 - shift) * unit)
+    unit, top_bit = conv.quantisation.rescale, np.floor(np.log2(highest)).astype(int)
+    fields: dict[str, Any] = {"inputs": [conv], "shape": conv.shape, "layer": conv.layer, "dtype": np.dtype("int16")}
+    fields["rectifies"], down = ceiling is not None, top_bit - 14
+    if conv.pairs_bytes:
+        down = down.clip(0)
+        node: Node = ShiftedDown(highest=(highest / 2**down).astype(np.int16), shift=down.astype(np.uint32), **fields)
+    else:
+        node = HighHalf(highest=highest.astype(np.int32), shift=(16 - down).astype(np.uint32), **fields)
+    return _Narrowed(node, ceiling is None, highest * unit, ONE * 2.0**down * unit)
 
 
 def _in_fixed_point(layer: Depthwise, source: _Narrowed, dtype: np.dtype) -> Node | None:

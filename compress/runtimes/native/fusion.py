@@ -12,7 +12,7 @@ from compress.runtimes.native.node import Node, Role, Window, ordered, users_of
 MIN_STRIP_PIXELS = 400  # a smaller map stays in cache whole, and tiles better as one run of pixels than as rows
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)  # which would follow every path through the graph
 class Stage:
     root: Node
     anchor: Node | None

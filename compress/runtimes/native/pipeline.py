@@ -154,6 +154,7 @@ class Pipeline:
             values[node] = node.define(self, *operands)
         func = hl.Func(stage.kind)
         func[c, x, y] = values[stage.root]
+        assert func.type() == halide_type(stage.root.dtype)  # a wider one would overrun its place in the arena
         return func
 
     def read_clamped(

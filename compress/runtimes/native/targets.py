@@ -84,6 +84,11 @@ class Target:
         return self.dot == 4 and self.registers == 16
 
     @property
+    def weight_cycles(self) -> int:
+        """For a vector of weights to come from the second-level cache, where that has been seen to limit a loop."""
+        return 2 if self.registers == 16 else 0
+
+    @property
     def offset(self) -> int:
         """What is taken from a level between 0 and 255 to store it."""
         return 128 if self.activations == "int8" else 0

@@ -114,6 +114,15 @@ class Conv(Node):
         return self.quantisation.run if self.quantisation else 1
 
     @property
+    def pairs_bytes(self) -> bool:
+        return self.parts[0].scales is not None
+
+    @property
+    def _is_one_block(self) -> bool:
+        """Its sums need no loop, so a panel's weights can stay in registers while the pixels pass."""
+        return self.pairs_bytes and sum(part.weight[0].size for part in self.parts) <= BLOCK * self.run
+
+    @property
     def _rescales(self) -> bool:
         """Whether it turns integer sums into floats."""
         return self.quantisation is not None and self.dtype == FLOAT
@@ -143,12 +152,14 @@ class Conv(Node):
         if target.lanes == 16 and any(map(_has_many_constants, stage.nodes)):
             target = replace(target, registers=target.registers - EPILOGUE_REGISTERS)
         region = rows, layout.size(self)[1]
+        if self._is_one_block and vectors % 2 == 0:  # narrowing the sums is half of the work, and takes two at once
+            return Tile(2, min(4, region[1]), 1)
         return best_tile(vectors, region, target, self.quantisation is not None, layout.panel_threads)
 
     @property
     def finishes_pixels_first(self) -> bool:
         """Or else each panel of weights passes over all pixels before the next one does."""
-        return self.weight_bytes <= L1_WEIGHTS
+        return self.weight_bytes <= L1_WEIGHTS and not self._is_one_block
 
     def settings(self, layout: Layout) -> object:
         return self.weight_bytes, [starts.settings() for starts in self._run_starts()]
@@ -247,7 +258,7 @@ class Conv(Node):
     def _loops(self, pipeline: Pipeline, sums: hl.Func) -> Iterator[_Loop]:
         target = pipeline.target
         for number, (source, starts) in enumerate(zip(self.inputs, self._run_starts(), strict=True)):
-            if self.parts[number].scales is not None:
+            if self.pairs_bytes:
                 steps = range(len(starts) if len(starts) > 1 else self.window.kernel[1])
                 whole = len(steps) // BLOCK * BLOCK
                 for some in filter(None, (steps[:whole], steps[whole:])):

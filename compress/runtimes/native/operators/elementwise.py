@@ -207,6 +207,15 @@ class HighHalf(Node):
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
+class ShiftedDown(HighHalf):
+    """For sums with bits to spare: each is shifted down first, so that `highest` limits twice as many in a vector."""
+
+    def define(self, pipeline: Pipeline, *values: hl.Expr) -> hl.Expr:
+        highest, shift = (pipeline.constants[self, name][c] for name in ("highest", "shift"))
+        return hl.clamp(hl.i16_sat(values[0] >> shift), hl.i16(0) if self.rectifies else -highest, highest)
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
 class Quantise(Node):
     """To integers. Its input is in levels already, plus a half, so that the cast's truncation rounds."""
 

@@ -36,7 +36,7 @@ def best_tile(vectors: int, region: Size, target: Target, integer: bool, threads
     def cycles(tile: Tile) -> float:
         pixels = tile.columns * tile.rows
         broadcasts = 0 if target.multiplies_by_lane else pixels  # one in a cycle
-        step = max(pixels * tile.vectors / PORTS, broadcasts, LATENCY)
+        step = max(pixels * tile.vectors / PORTS, broadcasts, tile.vectors * target.weight_cycles, LATENCY)
         # The loop's own cost, and slack for cache misses: fewer loads leave more, and the weights miss most.
         step += 1 + (pixels + 2 * tile.vectors) / 16
         panels = ceil(vectors // tile.vectors / threads)
