@@ -29,14 +29,14 @@ AIM_BEYOND = 0.015  # of the goal's cost
 CLOSE = 0.04  # a plan that beats the goal by less than this is taken as it is
 # Within a budget of points:
 TRAINED_PLANS = 5
-EFFORT = 1.5  # once a plan is within the budget, no other is begun after this many times one model's epochs in all
 WORTH_TRYING = 0.95  # the most that a plan may cost, of what the best so far does
 FIRST_DAMAGE = 0.6  # of the first plan, which is quick to train and loses enough to show on a small val split
 DAMAGE_EXPONENT = 0.75  # training makes up for more of a larger damage
 HOPE = 1.15  # a plan is given up when it is heading for this many times the divergence that is allowed
+AIM = 0.9  # after a miss, the next plan is aimed at this share of it
 # Training comes in rounds, each with its own schedule, so that any round ends in a finished model.
 ROUND_ENDS = (1 / 15, 1 / 3, 1)  # as shares of the most epochs
-ROUND_GAIN = 0.8  # the share of the divergence that a round is expected to leave
+ROUND_GAINS = (0.7, 0.9)  # the share of the divergence that each later round is expected to leave
 PAYS = 0.95  # a round that leaves more than this is the last
 
 
@@ -216,13 +216,13 @@ class Search:
 
     def _climb(self, forecasts: list[Forecast], allowance: Allowance, precision: str) -> Iterator[Trial]:
         """Every model that was trained. A plan that gets within the budget leads to a cheaper one, and one that will
-        not to a dearer one."""
+        not to a dearer one. Once one is within it, no other is begun after one model's most epochs in all."""
         ends, spent = self._round_ends(), 0
         best: Trial | None = None  # the fastest within the budget
         damage = FIRST_DAMAGE
         left = [each for each in forecasts if each.share <= WORTH_TRYING]
         for _ in range(TRAINED_PLANS):
-            if not left or (best and spent >= EFFORT * ends[-1] and len(ends) > 1):
+            if not left or (best and len(ends) > 1 and spent >= ends[-1]):
                 return
             forecast = next((each for each in reversed(left) if each.damage <= damage), left[0])
             for trial in self._rounds(forecast.steps, precision):
@@ -231,11 +231,14 @@ class Search:
                 if best and trial.cost.share >= best.cost.share:  # it was forecast to be faster, and is not
                     return
                 allowed = allowance.divergence_allowed(trial.judgement)
-                heading_for = trial.judgement.divergence * ROUND_GAIN ** sum(end > trial.epochs for end in ends)
-                if allowance.admits(trial.judgement) or heading_for > HOPE * allowed:
+                to_come = ROUND_GAINS[ends.index(trial.epochs) : len(ends) - 1]
+                heading_for = trial.judgement.divergence * math.prod(to_come)
+                hope = HOPE if len(to_come) > 1 else 1  # the last round is most of the work
+                if allowance.admits(trial.judgement) or heading_for > hope * allowed:
                     break
             spent += trial.epochs
-            damage = forecast.damage * (allowed / max(heading_for, 1e-9)) ** (1 / DAMAGE_EXPONENT)
+            aim = allowed if allowance.admits(trial.judgement) else AIM * allowed
+            damage = forecast.damage * (aim / max(heading_for, 1e-9)) ** (1 / DAMAGE_EXPONENT)
             if allowance.admits(trial.judgement):
                 best = trial
                 left = [each for each in left if each.share <= WORTH_TRYING * forecast.share]
