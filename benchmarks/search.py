@@ -1,14 +1,18 @@
 """The search against the best that a user can assemble without it.
 
 That is stock Torch-Pruning at several ratios, times several input sizes. Each of those models is distilled from the
-original's logits for as long as the search's model was trained, and timed on every other runtime in fp32 and int8.
-It needs `pip install torch-pruning`, a trained classifier's folder, and the folder that `search --max-loss` made of it.
-Run again, it continues.
+original's logits for as long as the search's model was trained, at the better rate for its ratio, and timed on every
+other runtime in fp32 and int8. It needs `pip install torch-pruning`, a trained classifier's folder, and the folder that
+`search --max-loss` made of it. Run again, it continues.
 """
 
 import copy
+import math
 import time
+from collections.abc import Callable
+from functools import partial
 from itertools import chain, islice, product
+from pathlib import Path
 
 import torch_pruning
 from torch import nn
@@ -73,6 +77,18 @@ def better_rate(model: nn.Module, original: nn.Module, corpus: Corpus) -> float:
     return max(scores, key=scores.__getitem__)
 
 
+def epochs_in(allowed: float, model: nn.Module, original: nn.Module, corpus: Corpus) -> float:
+    """`allowed` is the search's epochs times the seconds of its steps."""
+    return allowed / step_seconds(model, original, corpus)
+
+
+def kept(path: Path, measure: Callable[[], float]) -> float:
+    """So that a run that continues has the settings that it began with."""
+    if not path.exists():
+        write_text(path, str(measure()))
+    return float(path.read_text())
+
+
 def comparison(analysis: Analysis, precision: str) -> tuple[str, Table]:
     ours = analysis.timed[OURS, "native", precision]
 
@@ -113,16 +129,14 @@ def main() -> None:
     settings = [pair for pair in product(arguments.ratios, arguments.scales) if pair != (0, 1)]
     rivals = {f"ratio {share:g}, scale {scale:g}": assembled(original, share, scale) for share, scale in settings}
     allowed = arguments.epochs * step_seconds(ours, original, corpus, features=True)
-    rate = None
-    for name, model in rivals.items():
-        chosen = arguments.out / f"{name}.txt"
-        if not chosen.exists():
-            rate = rate or better_rate(list(rivals.values())[len(rivals) // 2], original, corpus)
-            epochs = max(1, round(allowed / step_seconds(model, original, corpus)))
-            write_text(chosen, recipe_for("classify", epochs=epochs, tuning_rate=rate).model_dump_json())
-        recipe = type(recipe_for("classify")).model_validate_json(chosen.read_text())
-        checkpoint = Checkpoint(arguments.out / f"{name}.checkpoint", recipe.model_dump())
-        trainer(model, original, corpus, recipe).fit(resume=checkpoint, title=name)
+    for (share, scale), model in zip(settings, rivals.values(), strict=True):
+        rate = kept(arguments.out / f"rate-{share:g}.txt", partial(better_rate, model, original, corpus))
+        epochs = kept(
+            arguments.out / f"epochs-{share:g}-{scale:g}.txt", partial(epochs_in, allowed, model, original, corpus)
+        )
+        recipe = recipe_for("classify", epochs=math.ceil(epochs), tuning_rate=rate)
+        checkpoint = Checkpoint(arguments.out / f"{share:g}-{scale:g}.checkpoint", recipe.model_dump())
+        trainer(model, original, corpus, recipe).fit(resume=checkpoint, title=f"ratio {share:g}, scale {scale:g}")
 
     models, precision = {BASELINE: original, OURS: ours, **rivals}, card_of(ours).precision
     bench = TimingConfig(
