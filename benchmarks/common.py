@@ -74,6 +74,13 @@ def side_by_side(analysis: Analysis, entry: Entry, precision: str) -> dict[str, 
     return cells | {"lead": ratio(analysis.gains(entry, precision)["runtime"]), "over": over}
 
 
+def score_of(analysis: Analysis, timed: Timed) -> float:
+    """The artefact's own, on the held-out split."""
+    score = analysis.artefact_score(timed)
+    assert score
+    return score.value
+
+
 def peers(*analyses: Analysis) -> str:
     """The other runtimes that were really timed."""
     timed_on = (runtime for analysis in analyses for _, runtime, _ in analysis.timed)

@@ -51,7 +51,7 @@ def table(title: str, analysis: Analysis, precision: str) -> Table:
                 "ms": number(timed.ms),
                 "its own gain": ratio(gain(before, timed)),
                 "overall gain": ratio(gain(peer, timed)),
-                METRICS[analysis.metric]: number(analysis.score(entry, timed), 1),
+                METRICS[analysis.metric]: number(common.score_of(analysis, timed), 1),
             }
         )
     return Table.of(title, title, records, [tables.conditions(analysis)])

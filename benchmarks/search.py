@@ -92,8 +92,7 @@ def kept(path: Path, measure: Callable[[], float]) -> float:
 def comparison(analysis: Analysis, precision: str) -> tuple[str, Table]:
     ours = analysis.timed[OURS, "native", precision]
 
-    def score(timed: Timed) -> float:
-        return analysis.score(analysis.by_name[timed.timing.model], timed) or 0
+    score = partial(common.score_of, analysis)
 
     def record(timed: Timed) -> dict[str, Cell | str]:
         names: dict[str, Cell | str] = timed.timing.model_dump(include={"model", "runtime", "precision"})
