@@ -27,7 +27,7 @@ DEMOS: dict[str, dict[str, Any]] = {
         "form": "imagenet",
         "width": 0.5,
         "methods": ["ghost", "ghost-pe", "micro", "l1"],
-        "original_epochs": 8,
+        "original_epochs": 14,
         "epochs": 1,
         "training": {"batch_size": 32, "learning_rate": 0.01, "tuning_rate": 0.1, "features_rate": 1, "zoom": (1, 1)},
         "seconds": 6,
