@@ -64,7 +64,7 @@ class Allowance:
         return self._bound(*self._measured(judgement), judgement.divergence, *self._rate())
 
     def admits(self, judgement: Judgement) -> bool:
-        return self.bound(judgement) <= self.max_loss + ROUNDING
+        return self.bound(judgement) <= self.max_loss + ROUNDING and not self.rules_out(judgement)
 
     def rules_out(self, judgement: Judgement) -> bool:
         """By its score alone, whatever else will be seen."""
