@@ -2,6 +2,7 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -23,6 +24,20 @@ noisy.calls.append(1)
 print("0")
 open("ran", "a").write(f"{len(noisy.calls)}{os.environ['WORD']} ")
 exec(sys.argv[1])
+"""
+# In a process of its own: a test runner has threads that may take the signal in place of the one that waits.
+INTERRUPTED = """
+import os, signal, sys
+from compress import launcher
+signal.signal(signal.SIGINT, signal.default_int_handler)
+launcher.FORKS = sys.argv[1] == "True"
+program = launcher.Launcher("program", ["noisy"], {"WORD": "a"})
+interrupt = f"open('pid', 'w').write(str(os.getpid())); os.kill({os.getpid()}, {signal.SIGINT.value})"
+try:
+    program.run(f"import time; time.sleep(0.2); {interrupt}; time.sleep(40)")
+except KeyboardInterrupt:
+    print(program.run("pass").status, flush=True)
+    sys.stdin.read()
 """
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc, or a server")
 with_a_server = pytest.mark.parametrize("program", [True], indirect=True)
@@ -88,11 +103,7 @@ def test_a_fork_of_the_program_has_a_server_of_its_own(program):
 
 @on_linux
 def test_an_interrupted_run_is_ended(program):
-    interrupt = f"open('pid', 'w').write(str(os.getpid())); os.kill({os.getpid()}, {signal.SIGUSR1.value})"
-    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            program.run(f"import time; time.sleep(0.2); {interrupt}; time.sleep(40)")
-    finally:
-        signal.signal(signal.SIGUSR1, before)
-    assert ends(int(Path("pid").read_text())) and program.run("pass").status == 0
+    command = [sys.executable, "-c", INTERRUPTED, str(launcher.FORKS)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as caller:
+        status_of_next_run = caller.stdout.readline()
+        assert ends(int(Path("pid").read_text())) and status_of_next_run == "0\n"
