@@ -12,6 +12,7 @@ that the caller has *pinned*.
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,7 @@ class Coupling:
     obstacles: dict[Op, np.ndarray]  # the bundles that each operator freezes
     pooled: set[Op]
 
+    @cached_property
     def groups(self) -> list[np.ndarray]:
         """The removable bundles, gathered into sets that pass through the same layers equally often."""
         sides = [side for op in self.layers for side in (op.inputs[0], op)] + self.pieces

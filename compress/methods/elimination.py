@@ -117,7 +117,7 @@ def elimination_errors(graph: Graph, coupling: Coupling, moments: dict[str, Mome
     """For each bundle, the share of their variance that its readers have lost once it and all before it are gone."""
     errors = np.zeros(len(coupling.frozen))
     layers = [op for op in readers(graph) if op.layer in moments and op in coupling.layers]
-    for group in coupling.groups():
+    for group in coupling.groups:
         place_of = np.full(len(errors), -1)
         place_of[group] = np.arange(len(group))
         own = []

@@ -50,7 +50,7 @@ def groups_by_writer(editor: Editor, coupling: Coupling) -> dict[str, list[np.nd
     for op in filter(is_dense, coupling.layers):
         writers = dict.fromkeys(coupling.bundles[op].tolist(), op.layer) | writers
     found = defaultdict(list)
-    for group in coupling.groups():
+    for group in coupling.groups:
         if writers.get(int(group[0])) in editor.deployed:
             found[writers[int(group[0])]].append(group)
     return dict(found)

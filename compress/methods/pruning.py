@@ -34,7 +34,7 @@ def scoped_groups(editor: Editor, coupling: Coupling, layers: set[str] | None = 
     for op in filter(is_dense, coupling.layers):
         if op.layer in layers:
             wanted[coupling.bundles[op]] = True
-    return [group for group in coupling.groups() if wanted[group[0]]]
+    return [group for group in coupling.groups if wanted[group[0]]]
 
 
 def _same_code(graph: Graph, op: Op) -> set[Op]:

@@ -26,7 +26,7 @@ def test_removing_dead_channels_changes_nothing(middle):
     model = lively(classifier(ConvUnit(3, 64, 3, 2, act="relu"), *MIDDLES[middle](), width=64), X)
     coupling = couple(trace(model, X))
     dead = torch.cat(
-        [torch.from_numpy(group)[torch.randperm(len(group))[: len(group) // 2]] for group in coupling.groups()]
+        [torch.from_numpy(group)[torch.randperm(len(group))[: len(group) // 2]] for group in coupling.groups]
     )
     for op in coupling.layers:
         for parameter in op.module.parameters():

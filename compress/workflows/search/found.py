@@ -15,7 +15,8 @@ from compress.report.document import save_picture
 from compress.report.style import Picture
 from compress.store import folder, versioned
 from compress.store.results import BASELINE, ORIGINAL
-from compress.workflows.search.search import Search, Trial, summary
+from compress.workflows.search.search import Search, summary
+from compress.workflows.search.trial import Trial
 from compress.workflows.search.verdict import CHOSEN
 
 PASSED = "passed"  # the subfolder of the other models

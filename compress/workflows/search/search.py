@@ -8,7 +8,7 @@ from functools import cached_property, partial
 
 from torch import nn
 
-from compress.card import Record, card_of, example_for, update_card
+from compress.card import card_of, example_for, update_card
 from compress.console import say
 from compress.errors import UserError
 from compress.graph.copying import float_copy
@@ -16,39 +16,19 @@ from compress.methods.plan import Plan, Step, apply_plan
 from compress.runtimes import RUNTIMES
 from compress.workflows.search import costs
 from compress.workflows.search.allowance import Allowance, Judgement
+from compress.workflows.search.climb import WORTH_TRYING, Climb
 from compress.workflows.search.goal import Goal
 from compress.workflows.search.journal import Journal
 from compress.workflows.search.meter import Cost, Meter
 from compress.workflows.search.solver import Forecast
 from compress.workflows.search.subject import Subject
 from compress.workflows.search.survey import Survey
+from compress.workflows.search.trial import PAYS, ROUND_ENDS, Trial
 
 # Towards a goal of speed:
 TIMED_PLANS = 6
 AIM_BEYOND = 0.015  # of the goal's cost
 CLOSE = 0.04  # a plan that beats the goal by less than this is taken as it is
-# Within a budget of points:
-TRAINED_PLANS = 5
-WORTH_TRYING = 0.95  # the most that a plan may cost, of what the best so far does
-FIRST_DAMAGE = 0.6  # of the first plan, which is quick to train and loses enough to show on a small val split
-DAMAGE_EXPONENT = 0.75  # training makes up for more of a larger damage
-HOPE = 1.15  # a plan is given up when it is heading for this many times the divergence that is allowed
-AIM = 0.9  # after a miss, the next plan is aimed at this share of it
-# Training comes in rounds, each with its own schedule, so that any round ends in a finished model.
-ROUND_ENDS = (1 / 15, 1 / 3, 1)  # as shares of the most epochs
-ROUND_GAINS = (0.7, 0.9)  # the share of the divergence that each later round is expected to leave
-PAYS = 0.95  # a round that leaves more than this is the last
-
-
-class Trial(Record):
-    """A model that the search has judged and timed."""
-
-    steps: list[Step]  # none, for the original
-    epochs: int
-    precision: str
-    judgement: Judgement
-    cost: Cost
-    stored_as: str | None = None  # in the journal
 
 
 def _digest(steps: list[Step]) -> str:
@@ -214,38 +194,16 @@ class Search:
             say(f"Leaving out int8: {error}")
             return None
 
-    def _climb(self, forecasts: list[Forecast], allowance: Allowance, precision: str) -> Iterator[Trial]:
-        """Every model that was trained. A plan that gets within the budget leads to a cheaper one, and one that will
-        not to a dearer one. Once one is within it, no other is begun after one model's most epochs in all."""
-        ends, spent = self._round_ends(), 0
-        best: Trial | None = None  # the fastest within the budget
-        damage = FIRST_DAMAGE
-        left = [each for each in forecasts if each.share <= WORTH_TRYING]
-        for _ in range(TRAINED_PLANS):
-            if not left or (best and len(ends) > 1 and spent >= ends[-1]):
-                return
-            forecast = next((each for each in reversed(left) if each.damage <= damage), left[0])
+    def _climb(self, allowance: Allowance, precision: str) -> Iterator[Trial]:
+        """Every trained model that was within the budget when it was judged."""
+        climb = Climb(self._forecasts(precision), allowance, self._round_ends())
+        while forecast := climb.next_plan():
             for trial in self._rounds(forecast.steps, precision):
-                allowance.seen.append(trial.judgement)
-                yield trial
-                if best and trial.cost.share >= best.cost.share:  # it was forecast to be faster, and is not
-                    return
-                allowed = allowance.divergence_allowed(trial.judgement)
-                to_come = ROUND_GAINS[ends.index(trial.epochs) : len(ends) - 1]
-                heading_for = trial.judgement.divergence * math.prod(to_come)
-                hope = HOPE if len(to_come) > 1 else 1  # the last round is most of the work
-                if allowance.admits(trial.judgement) or heading_for > hope * allowed:
+                if not climb.needs_more(trial):
                     break
-            spent += trial.epochs
-            aim = allowed if allowance.admits(trial.judgement) else AIM * allowed
-            damage = forecast.damage * (aim / max(heading_for, 1e-9)) ** (1 / DAMAGE_EXPONENT)
+            climb.finish(forecast, trial)
             if allowance.admits(trial.judgement):
-                best = trial
-                left = [each for each in left if each.share <= WORTH_TRYING * forecast.share]
-                if left and left[0].damage > HOPE * damage:
-                    return
-            else:
-                left = [each for each in left if WORTH_TRYING * each.share >= forecast.share]
+                yield trial
 
     def _for_accuracy(self, max_loss: float) -> Trial:
         self.trials.append(original := self._original("fp32"))
@@ -258,9 +216,7 @@ class Search:
             if int8.cost.share < WORTH_TRYING and not allowance.rules_out(int8.judgement):
                 precision = "int8"
         scale = int8.cost.share if int8 and precision == "int8" else 1.0
-        for trial in self._climb(self._forecasts(precision), allowance, precision):
-            if allowance.admits(trial.judgement):
-                within.append((scale * trial.cost.share, trial))
+        within += [(scale * trial.cost.share, trial) for trial in self._climb(allowance, precision)]
         if int8 and allowance.admits(int8.judgement):
             within.append((int8.cost.share, int8))
         return min(within, key=lambda pair: pair[0])[1]

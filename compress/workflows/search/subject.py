@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +17,7 @@ from compress.card import preprocess_of
 from compress.errors import UserError
 from compress.measure.corpus import Corpus
 from compress.measure.entries import score_of
-from compress.outputs import leaves, rebuild
+from compress.outputs import leaves, map_leaves, rebuild
 from compress.store.results import METRICS
 from compress.tasks.base import BATCH_PIXELS, Forward, Task
 from compress.training.checkpoint import Checkpoint
@@ -26,15 +27,19 @@ from compress.workflows.single import TrainingConfig
 
 FEWEST_VAL, ENOUGH_VAL = 10, 50  # images: for any budget, and for one of a point or less
 WORTH_COMPILING = 2000  # images that the teacher will see
+LEAST_KEPT = 0.5  # of a resized model's divergence, once the jitter is taken off
 DIVERGENCE_PIXELS = 1 << 24  # of the val images on which outputs are compared
 
 
-def outputs_for(forward: Forward, images: Tensor) -> Any:
-    """As tensors, in the model's own containers."""
-    with torch.no_grad():
-        batches = [forward(batch.clone()) for batch in images.split(max(1, BATCH_PIXELS // images[0, 0].numel()))]
+def _joined(batches: list[Any]) -> Any:
     by_output = zip(*(map(torch.as_tensor, leaves(batch)) for batch in batches), strict=True)
     return rebuild(batches[0], (torch.cat(list(map(torch.atleast_1d, parts))) for parts in by_output))
+
+
+@torch.no_grad()
+def outputs_for(forward: Forward, images: Tensor) -> Any:
+    """As tensors, in the model's own containers."""
+    return _joined([forward(batch.clone()) for batch in images.split(max(1, BATCH_PIXELS // images[0, 0].numel()))])
 
 
 def on_native(teacher: nn.Module, example: Tensor) -> Forward | None:
@@ -42,7 +47,15 @@ def on_native(teacher: nn.Module, example: Tensor) -> Forward | None:
         compiled = runtimes.compile(teacher, example, "native")
     except runtimes.Unsupported:
         return None
-    return compiled if compiled.separable else None
+    if not compiled.separable:
+        return None
+
+    def on_every_thread(images: Tensor) -> Any:
+        parts = images.tensor_split(min(len(images), torch.get_num_threads()))
+        with ThreadPoolExecutor(len(parts)) as pool:
+            return map_leaves(Tensor.numpy, _joined(list(pool.map(compiled, parts))))
+
+    return on_every_thread
 
 
 class Subject(ABC):
@@ -74,9 +87,18 @@ class Subject(ABC):
     def wanted(self) -> Any:
         return outputs_for(self.original, self.val_images(self.original))
 
+    @cached_property
+    def _jitter(self) -> float:
+        """The original's divergence from itself, when the images move by one pixel."""
+        moved = nn.functional.pad(self.val_images(self.original), (1, 0, 1, 0), "replicate")[..., :-1, :-1]
+        return self.damage(outputs_for(self.original, moved), self.wanted)
+
     def judge(self, model: nn.Module, forward: Forward | None = None) -> Judgement:
         score, jackknife = self.score(model, forward or model)
         divergence = self.damage(outputs_for(forward or model, self.val_images(model)), self.wanted)
+        if preprocess_of(model).size != preprocess_of(self.original).size:
+            # It samples the images at other places, and so cannot follow the original's jitter. That costs no accuracy.
+            divergence = max(divergence - self._jitter, LEAST_KEPT * divergence)
         return Judgement(score=score, jackknife=jackknife, divergence=divergence)
 
 

@@ -34,8 +34,10 @@ from compress.workflows.search.solver import Forecast, Option, descend, frontier
 from compress.workflows.search.subject import outputs_for
 
 JUDGED, FEWEST_JUDGED = 0.125, 32  # of the images: kept apart, to measure damage on
-QUICK_REFIT = 0.2  # of the others: what each candidate is refitted on
+QUICK_REFIT = 0.125  # of the others: what each candidate is refitted on
 PROBED_SHARES = (0.6, 0.25)  # the widths at which a layer's damage is measured
+# Of a smaller input's damage, the share that counts. Training undoes far more of it than of a lost block's or channel's.
+RESIZE_WEIGHT = 1 / 3
 UNITS_FOR_BLOCKS = 3  # the dearest: on the others, a block saves too little to be worth judging
 
 
@@ -151,7 +153,7 @@ class Survey:
         for step in progress(self._offered["resize"], "Judging input sizes"):
             tried = self._try(step)
             if tried and len(layers_of(tried[0])) == len(layers_of(self.graph)):
-                graph, damage = tried
+                graph, damage = tried[0], RESIZE_WEIGHT * tried[1]
                 area = np.prod(graph.ops[0].shape) / self.example.numel()
                 for each in descend(costs.resized(graph, float(area)), options):
                     found.append(Forecast(steps=[step, *each.steps], share=each.share, damage=damage + each.damage))

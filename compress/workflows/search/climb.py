@@ -1,0 +1,73 @@
+"""Within a budget of points: which plan to train next, and for how long.
+
+A plan that gets within the budget leads to a cheaper one, and one that will not to a dearer one.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+from compress.workflows.search.allowance import Allowance
+from compress.workflows.search.solver import Forecast
+from compress.workflows.search.trial import ROUND_GAINS, Trial
+
+TRAINED_PLANS = 5
+WORTH_TRYING = 0.95  # the most that a plan may cost, of what the best so far does
+FIRST_DAMAGE = 0.45  # of the first plan, which is quick to train and loses enough to show on a small val split
+DAMAGE_EXPONENT = 0.75  # training makes up for more of a larger damage
+HOPE = 1.15  # a plan is given up when it is heading for this many times the divergence that is allowed
+AIM = 0.9  # after a miss, the next plan is aimed at this share of it
+
+
+@dataclass
+class Climb:
+    left: list[Forecast]  # the plans that may still be tried, the dearest first
+    allowance: Allowance
+    round_ends: list[int]  # in epochs
+    damage: float = FIRST_DAMAGE  # that the next plan is aimed at
+    finished: list[Trial] = field(default_factory=list)
+    best: Trial | None = None  # the fastest within the budget
+
+    def __post_init__(self) -> None:
+        self.left = [each for each in self.left if each.share <= WORTH_TRYING]
+
+    def next_plan(self) -> Forecast | None:
+        """Once one plan is within the budget, none is begun after one model's most epochs in all."""
+        epochs_spent = len(self.round_ends) > 1 and sum(each.epochs for each in self.finished) >= self.round_ends[-1]
+        if not self.left or len(self.finished) == TRAINED_PLANS or (self.best and epochs_spent):
+            return None
+        return next((each for each in reversed(self.left) if each.damage <= self.damage), self.left[0])
+
+    def _gains_to_come(self, trial: Trial) -> tuple[float, ...]:
+        return ROUND_GAINS[self.round_ends.index(trial.epochs) : len(self.round_ends) - 1]
+
+    def _heading_for(self, trial: Trial) -> float:
+        """The divergence after the last round."""
+        return trial.judgement.divergence * math.prod(self._gains_to_come(trial))
+
+    def _is_no_faster(self, trial: Trial) -> bool:
+        return self.best is not None and trial.cost.share >= self.best.cost.share
+
+    def needs_more(self, trial: Trial) -> bool:
+        """Take note of a round. True if the plan is outside the budget, and more training may bring it in."""
+        self.allowance.seen.append(trial.judgement)
+        if self._is_no_faster(trial) or self.allowance.admits(trial.judgement):
+            return False
+        hope = HOPE if len(self._gains_to_come(trial)) > 1 else 1  # the last round is most of the work
+        return self._heading_for(trial) <= hope * self.allowance.divergence_allowed(trial.judgement)
+
+    def finish(self, forecast: Forecast, trial: Trial) -> None:
+        """Aim the next plan by how this one ended."""
+        self.finished.append(trial)
+        if self._is_no_faster(trial):  # the forecasts can no longer tell which plan is cheaper
+            self.left = []
+            return
+        within = self.allowance.admits(trial.judgement)
+        aim = self.allowance.divergence_allowed(trial.judgement) * (1 if within else AIM)
+        self.damage = forecast.damage * (aim / max(self._heading_for(trial), 1e-9)) ** (1 / DAMAGE_EXPONENT)
+        if not within:
+            self.left = [each for each in self.left if WORTH_TRYING * each.share >= forecast.share]
+            return
+        self.best = trial
+        self.left = [each for each in self.left if each.share <= WORTH_TRYING * forecast.share]
+        if self.left and self.left[0].damage > HOPE * self.damage:  # even the mildest of them would miss
+            self.left = []
