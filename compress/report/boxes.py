@@ -28,8 +28,13 @@ def _font(size: int) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(f"{mpl.get_data_path()}/fonts/ttf/DejaVuSans.ttf", size)
 
 
-def draw(image: Image.Image, boxes: Sequence[dict[str, Any]], truths: Sequence[Sequence[float]] = ()) -> Image.Image:
-    zoom = -(-LEAST_SIDE // max(image.size))
+def draw(
+    image: Image.Image,
+    boxes: Sequence[dict[str, Any]],
+    truths: Sequence[Sequence[float]] = (),
+    least_side: int = LEAST_SIDE,
+) -> Image.Image:
+    zoom = -(-least_side // max(image.size))
     image = image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)
     pen, unit = ImageDraw.Draw(image), max(image.size) // LEAST_SIDE + 1
     font = _font(10 * unit)

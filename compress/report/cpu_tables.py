@@ -2,6 +2,7 @@
 
 from itertools import permutations
 
+import numpy as np
 import pandas as pd
 
 from compress.report import tables
@@ -44,25 +45,36 @@ def method_gains(group: Group) -> Table:
     return Table.of("cpu-gains", title, list(records.values()), notes, keys=3, spans=list(titles.values()))
 
 
+def _costs(group: Group) -> pd.DataFrame:
+    titles = group.titles
+    rows = [
+        (titles[machine], f"{runtime}, {precision}", name, entry.macs, timed.ms)
+        for runtime, precision in group.settings
+        for machine, models in group.timings(runtime, precision).items()
+        for name, (entry, timed) in models.items()
+    ]
+    return pd.DataFrame(rows, columns=["cpu", "runtime", "model", "macs", "ms"])
+
+
 def macs_as_a_guide(group: Group) -> Table:
-    records: list[Record] = []
-    for runtime, precision in group.settings:
-        for machine, models in group.timings(runtime, precision).items():
-            costs = {name: {"macs": entry.macs, "ms": timed.ms} for name, (entry, timed) in models.items()}
-            frame = pd.DataFrame.from_dict(costs, orient="index")
-            if (frame.nunique() < 2).any() or not frame.macs.all():
-                continue
-            of_the_first = frame / frame.iloc[0]
-            excess = (of_the_first.ms / of_the_first.macs).iloc[1:]
-            records.append(
-                {
-                    "CPU": group.titles[machine],
-                    "runtime": f"{runtime}, {precision}",
-                    "rank correlation": number(frame.macs.rank().corr(frame.ms.rank()), 2),
-                    "worst model": str(excess.idxmax()),
-                    "time ÷ predicted": number(excess.max(), 2),
-                }
-            )
+    costs, records = _costs(group), list[Record]()
+    by_setting = costs.groupby(["cpu", "runtime"], sort=False)
+    models, macs, ms = (costs[column].to_numpy() for column in ("model", "macs", "ms"))
+    ranks = by_setting[["macs", "ms"]].rank().to_numpy()
+    for (cpu, runtime), rows in sorted(by_setting.indices.items(), key=lambda pair: pair[1][0]):
+        if not np.ptp(ranks[rows], axis=0).all() or not macs[rows].all():
+            continue
+        first, others = rows[0], rows[1:]
+        excess = (ms[others] / ms[first]) / (macs[others] / macs[first])
+        records.append(
+            {
+                "CPU": cpu,
+                "runtime": runtime,
+                "rank correlation": number(np.corrcoef(ranks[rows].T)[0, 1].item(), 2),
+                "worst model": models[others[excess.argmax()]],
+                "time ÷ predicted": number(excess.max().item(), 2),
+            }
+        )
     note = "Predicted: the first model's time, scaled by MACs. At a rank correlation of 1, MACs give the order."
     return Table.of("macs", "How well MACs predict time", records, [note], keys=2)
 
@@ -70,14 +82,14 @@ def macs_as_a_guide(group: Group) -> Table:
 def described(group: Group) -> Table:
     records: list[Record] = [
         {
-            "CPU": group.titles[name],
+            "CPU": title,
             "processor": (machine := analysis.result.machine).cpu,
             "caches": ", ".join(f"{level} {size}" for level, size in machine.caches.items()),
             "system": machine.os,
             "libraries": ", ".join(f"{library} {version}" for library, version in machine.libraries.items()),
             "date": analysis.result.date,
         }
-        for name, analysis in group.analyses.items()
+        for title, analysis in zip(group.titles.values(), group.analyses.values(), strict=True)
     ]
     return Table.of("machines", "Machines", records)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from compress.measure.statistics import Difference, Speedup
@@ -107,6 +108,6 @@ class Table:
     def marked(self) -> list[bool]:
         return [any(row[column].mark for row in self.rows) for column in range(len(self.header))]
 
-    @property
+    @cached_property
     def numeric(self) -> list[bool]:
         return [any(row[column].value is not None for row in self.rows) for column in range(len(self.header))]
