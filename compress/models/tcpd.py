@@ -85,6 +85,11 @@ class TCPD(nn.Module):
             if self.suppress:
                 self.suppress.foreground.get_parameter("bias").fill_(-math.log(1 / PRIOR - 1))
 
+    @torch.no_grad()
+    def expect_boxes(self, extent: Tensor) -> None:
+        """Start from boxes of this width and height, in cells."""
+        self.head.get_parameter("bias")[-4:-2] = extent
+
     def _maps_and_mask(self, x: Tensor) -> tuple[Tensor, Tensor]:
         *laterals, x = self.backbone(x)
         for step, lateral in zip(self.fuse, reversed(laterals), strict=True):

@@ -32,7 +32,8 @@ def recipe_for(task: TaskName, name: str = "default", **changes: object) -> Reci
     recipes = TASKS[task].recipes
     recipe = recipes[check_choice("recipe", name, recipes)]
     given = {key: value for key, value in changes.items() if value is not None}
-    return validate(type(recipe), recipe.model_dump() | given, f"The training settings for {TASKS[task].noun}")
+    settings = recipe.model_dump() | recipe.implied_by(given) | given
+    return validate(type(recipe), settings, f"The training settings for {TASKS[task].noun}")
 
 
 def check_task(task: TaskName, dataset: Dataset) -> None:

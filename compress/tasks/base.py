@@ -64,6 +64,12 @@ class Task(ABC):
     @abstractmethod
     def encode_labels(self, samples: Sequence[Sample], numbers: dict[str, int]) -> None: ...
 
+    def batch_size(self, recipe: Any) -> int:
+        return recipe.batch_size
+
+    def prime(self, model: nn.Module, recipe: Any) -> None:  # noqa: B027
+        """Start an untrained output layer from what the labels say."""
+
     @abstractmethod
     def batch(
         self, indices: Tensor, recipe: Any, epoch: int, generator: Generator, device: torch.device

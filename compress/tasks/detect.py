@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
-from pydantic import NonNegativeFloat, PositiveFloat
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Generator, Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
@@ -23,6 +23,7 @@ from compress.tasks.recipes import Recipe, Share
 ON_OBJECT = 0.85  # the share of windows that are placed over an object; the rest fall anywhere
 MIN_VISIBLE = 0.4  # of a box's area, for it to stay a target in a view
 MIN_WINDOW = 128
+LEAST_BATCH = 4  # images, however crowded: BatchNorm needs several
 DETECTIONS_PER_BOX = 2  # scored in each image, for each box of the fullest one
 MIN_SCORE = 0.01  # where no labels say how full an image may be, every detection above this is kept
 
@@ -38,6 +39,13 @@ class DetectRecipe(Recipe):
     box_loss: Literal["l1", "giou"] = "l1"
     foreground_weight: NonNegativeFloat = 1.0
     windows: Share = 0.0  # the share of the epochs that sees windows around small objects, before whole frames
+    balance: Share = 0.0  # a window's object is chosen in inverse proportion to its class's count, to this power
+    foreground_cells: PositiveFloat | None = None  # the most that an object counts for in the foreground loss
+    boxes_per_batch: PositiveInt | None = None  # crowded images go in smaller batches, of about this many boxes
+    box_prior: bool = False  # an untrained head starts at the median box
+
+    def implied_by(self, changes: dict[str, Any]) -> dict[str, Any]:
+        return {"boxes_per_batch": None} if "batch_size" in changes else {}
 
 
 class Detect(Task):
@@ -59,6 +67,10 @@ class Detect(Task):
             box_loss="giou",
             foreground_weight=0.1,  # it sums over whole boxes, and at 1 drowns the centre loss
             windows=0.9,
+            balance=1.0,
+            foreground_cells=16,
+            boxes_per_batch=64,
+            box_prior=True,
         ),
         "paper": DetectRecipe(
             epochs=150,
@@ -91,15 +103,34 @@ class Detect(Task):
             counted = (box for box in sample.boxes if not box.ignore)
             scaled = [(*(edge * scale for edge in box.corners), numbers[box.label]) for box in counted]
             self.objects.append(torch.tensor([(0, 0, 0, 0, -1), *scaled]))
+        boxes = torch.cat([objects[1:] for objects in self.objects]).float()
+        self.extents = boxes[:, 2:4] - boxes[:, :2]
+        self.class_counts = torch.bincount(boxes[:, 4].long(), minlength=len(numbers)).clamp(min=1)
         self.window = self._window(size)
         self.most_boxes = max(map(len, rows))
 
+    def batch_size(self, recipe: DetectRecipe) -> int:
+        """A crowded image gives as steady a gradient as many sparse ones, and more steps then learn sooner."""
+        if recipe.boxes_per_batch is None or not len(self.extents):
+            return recipe.batch_size
+        enough = recipe.boxes_per_batch * len(self) // len(self.extents)
+        return min(recipe.batch_size, max(LEAST_BATCH, enough))
+
+    def prime(self, model: nn.Module, recipe: DetectRecipe) -> None:
+        if recipe.box_prior and len(self.extents):
+            model.expect_boxes(self.extents.median(dim=0).values / centres.STRIDE)  # type: ignore[operator]
+
     def _window(self, size: Size) -> Size:
         """Small objects are learnt as well from a quarter of the frame, at a quarter of the cost."""
-        boxes = torch.cat([objects[1:] for objects in self.objects]).float()
-        large = (boxes[:, 2:4] - boxes[:, :2]).amax(dim=1).quantile(0.9).item() if len(boxes) else max(size)
+        large = self.extents.amax(dim=1).quantile(0.9).item() if len(self.extents) else max(size)
         height, width = (min(side, 32 * int(np.ceil(max(MIN_WINDOW, 2.5 * large) / 32))) for side in size)
         return height, width
+
+    def _one_of_each(self, objects: Tensor, balance: float, generator: Generator) -> Tensor:
+        """Or a blank. Of uniform draws u, log(u) / weight is the largest as often as its share of the weights."""
+        labels, commonness = objects[..., 4].long(), (self.class_counts / self.class_counts.min()) ** balance
+        draws = uniform(generator, 0, 1, *labels.shape).log() * commonness[labels]
+        return objects[range(len(objects)), draws.masked_fill(labels < 0, -torch.inf).argmax(dim=1)]
 
     def _views(self, objects: Tensor, recipe: DetectRecipe, epoch: int, generator: Generator) -> Views:
         count, frame = len(objects), self.pixels.preprocess.size
@@ -109,9 +140,7 @@ class Detect(Task):
         slack = (canvas / 2 - reach).abs()  # how far a view can move and still fill, or hold, the canvas
         centre = canvas / 2 + slack * uniform(generator, -1, 1, count, 2)
         if size != frame:
-            chosen = objects[
-                range(count), (uniform(generator, 1, 2, *objects.shape[:2]) * (objects[..., 4] >= 0)).argmax(1)
-            ]
+            chosen = self._one_of_each(objects, recipe.balance, generator)
             near = (chosen[:, :2] + chosen[:, 2:4]) / 2 + reach * uniform(generator, -0.7, 0.7, count, 2)
             aimed = (chosen[:, 4:] >= 0) & (uniform(generator, 0, 1, count, 1) < ON_OBJECT)
             centre = torch.where(aimed, near.clamp(canvas / 2 - slack, canvas / 2 + slack), centre)
@@ -134,7 +163,7 @@ class Detect(Task):
         self, model: nn.Module, inputs: Tensor, targets: centres.Targets, recipe: DetectRecipe, teacher: Tensor | None
     ) -> Tensor:
         outputs = model.training_outputs(inputs)  # type: ignore[operator]
-        terms = centre_losses.losses(outputs, targets, recipe.box_loss, teacher)
+        terms = centre_losses.losses(outputs, targets, recipe.box_loss, teacher, recipe.foreground_cells)
         weights = {**centre_losses.WEIGHTS, "foreground": recipe.foreground_weight}
         return torch.stack([weights[name] * term for name, term in terms.items()]).sum()
 

@@ -1,6 +1,6 @@
 """What every task's training recipes have. A task subclasses `Recipe` to add fields of its own."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
@@ -23,3 +23,7 @@ class Recipe(Record):
     average: Share = 0.0  # keep a moving average of the weights, which remembers about this share of the steps
     zoom: tuple[PositiveFloat, PositiveFloat] = (1.0, 1.0)  # the range of random magnifications
     jitter: Share = 0.0  # the strength of random changes to brightness, contrast and saturation
+
+    def implied_by(self, changes: dict[str, Any]) -> dict[str, Any]:
+        """Further changes, without which a user's own would not hold."""
+        return {}

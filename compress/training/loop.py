@@ -73,6 +73,8 @@ class Trainer:
         self.loader = loader
         self.device = cluster.device()
         self.model, self.task, self.recipe, self.seed = model, task, recipe, seed
+        if card_of(model).trained != "all":
+            task.prime(model, recipe)
         self.student = OnDevice(model, self.device)
         self.features = Features(model, teacher) if inherited and teacher is not None and recipe.features else None
         taps = self.features.layers if self.features else []
@@ -91,7 +93,7 @@ class Trainer:
             shape = example_for(self.teacher.model if self.teacher else self.model).shape[1:]
             return len(self.loader), ((images_in(batch, shape), None) for batch in self.loader)
         order = torch.Generator().manual_seed(_seed(self.seed, epoch))
-        batches = _batches(len(self.task), self.recipe.batch_size, order)
+        batches = _batches(len(self.task), self.task.batch_size(self.recipe), order)
         generator = torch.Generator().manual_seed(_seed(self.seed, epoch, cluster.rank(), 1))
         return len(batches), (self.task.batch(each, self.recipe, epoch, generator, self.device) for each in batches)
 

@@ -17,7 +17,7 @@ from compress.tasks import recipe_for
 from compress.tasks.recipes import Recipe
 from compress.training import cluster
 from compress.workflows.network import Network, prepare_to_train
-from compress.workflows.training_run import Trained, TrainingRun, can_teach, keep_conventions
+from compress.workflows.training_run import Trained, TrainingRun, as_begun, can_teach, keep_conventions, read_training
 
 
 class TrainingConfig(Record):
@@ -74,7 +74,7 @@ def train_model(
         corpus.imitate(teacher)
     elif teacher is None and training_config.distil and can_teach(parent, options or {}):
         teacher = parent
-    recipe = training_config.recipe_for(corpus)
+    recipe = as_begun(training_config.recipe_for(corpus), read_training(out))
     run = TrainingRun(out.name, parent, prepare, recipe, training_config.seed, teacher, options or {})
     with cluster.joined():
         return run.run(corpus, out)

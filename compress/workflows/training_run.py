@@ -103,6 +103,14 @@ def keep_conventions(model: nn.Module, dataset: Dataset, path: Path) -> None:
         update_card(model, class_names=order)
 
 
+def as_begun(recipe: Recipe, training: Training | None) -> Recipe:
+    """Work that began before a setting existed goes on without it."""
+    if not (training and training.settings):
+        return recipe
+    later, recorded = type(recipe).model_fields.keys() - training.settings.keys(), in_full(training.settings)
+    return recipe.model_copy(update={name: recorded[name] for name in later if name in recorded})
+
+
 def can_teach(parent: nn.Module, options: dict[str, Any]) -> bool:
     """Whether the model that these options make of `parent` has anything to learn from it."""
     return bool(options) and not options.get("from_scratch") and card_of(parent).trained == "all"

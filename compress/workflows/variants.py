@@ -24,6 +24,7 @@ from compress.workflows.training_run import (
     Trained,
     Training,
     TrainingRun,
+    as_begun,
     can_teach,
     keep_conventions,
     read_training,
@@ -64,6 +65,7 @@ class Runner:
     finished: dict[str, Trained] = field(default_factory=dict)  # every training, by the name of its folder
     candidates: dict[str, Trained] = field(default_factory=dict)  # for the baseline
     checking: bool = False  # nothing is trained or written, and an unfinished training gives None
+    _earliest: Training | None = None  # the first that the folder held, whose recipe all others follow
 
     def _open(self, variant: Variant) -> nn.Module:
         network = self.study.network_for(variant)
@@ -74,6 +76,7 @@ class Runner:
         trainings = {name: self._begun(name) for name in (*shared, f"{own}.{ORIGINAL}", own)}
         if begun := next((name for name, training in trainings.items() if training and training.settings), None):
             keep_conventions(model, self.corpus.dataset, self.folder / begun)
+            self._earliest = self._earliest or trainings[begun]
         return model
 
     @cached_property
@@ -86,6 +89,7 @@ class Runner:
     def _run(self, run: TrainingRun, name: str) -> Trained | None:
         if name in self.finished:
             return self.finished[name]
+        run = replace(run, recipe=as_begun(run.recipe, self._earliest))
         if self.checking:
             with cluster.agreed():
                 trained = run.finished(self.corpus, self.folder / name)

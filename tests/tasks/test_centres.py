@@ -5,12 +5,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from compress.card import Preprocess
+import compress
+from compress.card import Preprocess, update_card
 from compress.data.dataset import Box, Sample
 from compress.tasks import recipe_for
 from compress.tasks.centre_losses import focal, losses
 from compress.tasks.centres import decode, encode
 from compress.tasks.detect import Detect
+from compress.training.loop import Trainer
 
 
 def perfect(targets):
@@ -85,3 +87,39 @@ def test_crowded_frames_are_scored_and_predicted_whole():
     assert [scores["map50"], scores["map_voc"]] == pytest.approx([100, 100]) and decode(maps).shape[1] == 100
     task, outputs = Detect([Sample("a", image)] * 2, ["x"], preprocess, False), iter([maps, torch.full_like(maps, -9)])
     assert [len(found["boxes"]) for found in task.describe(task.predict(lambda _: next(outputs)), 0.3)] == [225, 0]
+
+
+def crowd(count=6):
+    """In each image, 19 common objects along the top and a rare one in the far corner."""
+    boxes = (*(Box("common", (8 * x, 0, 8 * x + 8, 12)) for x in range(19)), Box("rare", (300, 300, 308, 312)))
+    sample = Sample("a", torch.zeros(320, 320, dtype=torch.uint8).numpy(), boxes=boxes)
+    return Detect([sample] * count, ["common", "rare"], Preprocess(size=(320, 320), fit="letterbox"), mirror=False)
+
+
+@pytest.mark.parametrize(("balance", "share"), [(0, 1 / 20), (1, 1 / 2)])
+def test_a_rare_class_gets_its_share_of_the_windows(balance, share):
+    task = crowd()
+    chosen = task._one_of_each(task.objects[0].expand(4000, -1, -1), balance, torch.Generator().manual_seed(0))
+    assert chosen[:, 4].mean().item() == pytest.approx(share, rel=0.15)
+
+
+def test_crowded_images_go_in_smaller_batches_unless_a_size_is_given():
+    assert crowd().batch_size(recipe_for("detect")) == 4
+    assert crowd().batch_size(recipe_for("detect", batch_size=16)) == 16
+    assert bright_box((96, 96)).batch_size(recipe_for("detect")) == 16
+
+
+def test_only_an_untrained_head_starts_at_the_median_box():
+    for trained, wanted in ("none", [2, 3]), ("all", [4, 4]):
+        model = compress.create("tcpd-compressed", 2, 320)
+        update_card(model, trained=trained)
+        Trainer(model, crowd(), recipe_for("detect"))
+        assert model.head.bias[-4:-2].tolist() == wanted
+
+
+@pytest.mark.parametrize(("side", "capped"), [(12, False), (120, True)])
+def test_a_large_object_does_not_outweigh_the_rest_in_the_foreground_loss(side, capped):
+    targets = encode(torch.tensor([[[0.0, 0, side, side]]]), torch.tensor([[0]]), 1, (128, 128))
+    outputs = torch.zeros(1, 5, 32, 32), torch.zeros(1, 1, 32, 32)
+    whole, found = (losses(outputs, targets, foreground_cells=cells)["foreground"] for cells in (None, 16))
+    assert found == pytest.approx(whole * 16 / targets.foreground.sum() if capped else whole)

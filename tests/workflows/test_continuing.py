@@ -194,3 +194,16 @@ def test_a_strangers_run_folder_runs_no_code_and_is_not_written_through(cli):
 def test_two_commands_at_once_get_a_default_path_each(cli):
     with claimed(Path("runs/bench.json")):
         assert cli("bench", "net.py:make", "--size", 16, *QUICK)["out"] == str(Path("runs/bench-2.json"))
+
+
+def test_a_detector_begun_before_the_settings_for_crowds_goes_on_without_them(cli, monkeypatch):
+    monkeypatch.setattr("compress.data.synthetic.SCENES", 40)
+    command = "train", "tcpd-compressed", "--data", "synthetic", "--epochs", 1, "--out", "out"
+    cli(*command)
+    record = json.loads((path := Path("out/training.json")).read_text())
+    path.write_text(json.dumps(record | {"settings": record["settings"] | {"balance": 0.5}}))
+    assert "balance was 0.5 and is now 1.0" in refused(cli, *command)
+    for name in ("balance", "foreground_cells", "boxes_per_batch", "box_prior"):
+        del record["settings"][name]
+    path.write_text(json.dumps(record))
+    assert cli(*command)["history"] == record["history"]

@@ -36,7 +36,7 @@ from compress.workflows.search.subject import outputs_for
 JUDGED, FEWEST_JUDGED = 0.125, 32  # of the images: kept apart, to measure damage on
 QUICK_REFIT = 0.125  # of the others: what each candidate is refitted on
 PROBED_SHARES = (0.6, 0.25)  # the widths at which a layer's damage is measured
-# Of a smaller input's damage, the share that counts. Training undoes far more of it than of a lost block's or channel's.
+# The share of a smaller input's damage that counts. Training undoes more of it than of a lost block's or channel's.
 RESIZE_WEIGHT = 1 / 3
 UNITS_FOR_BLOCKS = 3  # the dearest: on the others, a block saves too little to be worth judging
 
