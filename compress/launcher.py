@@ -34,7 +34,7 @@ class Outcome(NamedTuple):
 
 class Launcher:
     """For `python -m module`, one run at a time. The server ends on `close`, or once it has been idle for long, and
-    the next run starts another."""
+    the next run starts another. `imports` may grow between runs."""
 
     def __init__(
         self, module: str, imports: Iterable[str], environment: Mapping[str, str], idle_seconds: float = 60.0
@@ -66,13 +66,13 @@ class Launcher:
             self.close()
         if self._server is None:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-            self._server = self._python(__name__, self.module, *self.imports, **pipes)
+            self._server = self._python(__name__, self.module, **pipes)
             atexit.register(self.close)
         server, answer = self._server, ""
         assert server.stdin and server.stdout
         try:
             with contextlib.suppress(BrokenPipeError):
-                print(json.dumps([arguments, str(log), str(Path.cwd())]), file=server.stdin, flush=True)
+                print(json.dumps([self.imports, arguments, str(log), str(Path.cwd())]), file=server.stdin, flush=True)
                 answer = server.stdout.readline()
         finally:
             if not answer:  # it has died, or the wait was interrupted, and its late answer would pass for the next
@@ -106,7 +106,7 @@ class Launcher:
                     server.kill()
 
 
-def end_with_parent() -> None:
+def _end_with_parent() -> None:
     """Have Linux kill this process once the thread that started it is gone."""
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
@@ -115,7 +115,7 @@ def _run_as_main(module: str, arguments: list[str], log: str, folder: str) -> No
     """In a fork. It leaves without the interpreter's clean-up, which takes longer than many a run."""
     status = 1
     try:
-        end_with_parent()
+        _end_with_parent()
         os.dup2(os.open(log, os.O_WRONLY), 2)
         os.chdir(folder)
         sys.argv[1:] = arguments
@@ -131,21 +131,26 @@ def _run_as_main(module: str, arguments: list[str], log: str, folder: str) -> No
         os._exit(status)
 
 
-def _serve(module: str, *imports: str) -> None:
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # so that nothing that a library prints is taken for an answer
+def _import_for_all(names: Iterable[str]) -> None:
     gc.disable()
-    for name in imports:
+    for name in names:
         with contextlib.suppress(Exception):  # the run that needs it will fail in the same way, and say so
             import_module(name)
     gc.freeze()  # a collection would write to every object, and so copy its page
     gc.enable()
+
+
+def _serve(module: str) -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # so that nothing that a library prints is taken for an answer
     for request in sys.stdin:
+        imports, *run = json.loads(request)
+        _import_for_all(imports)
         if not (child := os.fork()):
             answers.close()
-            _run_as_main(module, *json.loads(request))
+            _run_as_main(module, *run)
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), file=answers, flush=True)
 
 
 if __name__ == "__main__":
-    _serve(*sys.argv[1:])
+    _serve(sys.argv[1])

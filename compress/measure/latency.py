@@ -177,7 +177,13 @@ def time_models(
     pairs = list(config.pairs()) if brief else config.pairs_and_references()
     wanted = {name: [pair for pair in pairs if only is None or (name, *pair) in only] for name in models}
     slots, built = list[Slot](), list[tuple[Slot, Artefact]]()
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+    workers = session.Workers({"ONEDNN_MAX_CPU_ISA": "AVX2"} if config.avx2 else {})
+
+    def keep(slot: Slot, artefact: Artefact) -> None:
+        built.append((slot, artefact))
+        workers.weigh(artefact)
+
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, contextlib.closing(workers):
         jobs = {
             name: config.job(model, Path(folder, str(number)), corpus, calibration)
             for number, (name, model) in enumerate(models.items())
@@ -190,7 +196,7 @@ def time_models(
             for name, model in models.items():
                 if isinstance(model, ExportedModel):
                     slots.append(slot := _slot_of_export(name, model, config, corpus))
-                    built.append((slot, model.artefact._replace(threads=config.threads)))
+                    keep(slot, model.artefact._replace(threads=config.threads))
                     continue
                 if not brief:
                     say(f"Compiling {name}")
@@ -205,16 +211,16 @@ def time_models(
                     except Exception as error:  # each library has its own, and none may cost the others their results
                         slot["skipped"] = _why_skipped(runtime, error)
                     else:
-                        built.append((slot, artefact))
+                        keep(slot, artefact)
+        memory = workers.memory()
         for name, job in () if brief else jobs.items():  # only now, when nothing goes on in the background
             _time_parts(job, [slot for slot, _ in built if slot["model"] == name])
         if not built:
             raise Unsupported(" ".join(dict.fromkeys(slot["skipped"] for slot in slots)))
-        environment = {"ONEDNN_MAX_CPU_ISA": "AVX2"} if config.avx2 else {}
         watch = partial(progress, description="Timing")
-        answers = session.measure([artefact for _, artefact in built], config.seconds, environment, watch)
-    for (slot, _), answer in zip(built, answers, strict=True):
-        slot |= answer
+        answers = session.measure([artefact for _, artefact in built], config.seconds, workers, watch)
+    for (slot, _), own_memory, answer in zip(built, memory, answers, strict=True):
+        slot |= own_memory | answer
     if warning := session.noise_warning([answer["samples_ms"] for answer in answers]):
         say(warning)
     return [Timing(**slot) for slot in slots]

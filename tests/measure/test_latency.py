@@ -33,7 +33,7 @@ def test_a_runtime_that_fails_leaves_the_others_timed(cli, monkeypatch):
 def test_avx2_holds_the_runtimes_that_can_be_held_and_says_so(cli, monkeypatch):
     targets, environments, build, measure = [], [], runtimes.build, session.measure
     monkeypatch.setattr(runtimes, "build", lambda job, *rest: targets.append(job.target) or build(job, *rest))
-    monkeypatch.setattr(session, "measure", lambda *given: environments.append(given[2]) or measure(*given))
+    monkeypatch.setattr(session, "measure", lambda *given: environments.append(given[2].environment) or measure(*given))
     found = cli("bench", TINY, "--size", 16, "--avx2", *QUICK)
     timings = by_runtime(found["models"][0])
     assert found["machine"]["held_to"] == "AVX2" and "cannot be held" in timings["onnxruntime", "fp32"]["skipped"]

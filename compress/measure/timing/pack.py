@@ -45,8 +45,12 @@ def _run(manifest: dict[str, Any], folder: Path, label: str | None, seconds: flo
     if not chosen:
         reasons = sorted({slot["timing"]["skipped"] for slot in manifest["slots"]})
         raise UserError(f"None of the packed runtimes can run here: {'; '.join(reasons)}.")
-    for (timing, _), answer in zip(chosen, session.measure([artefact for _, artefact in chosen], seconds), strict=True):
-        timing.update(answer)
+    workers, artefacts = session.Workers(), [artefact for _, artefact in chosen]
+    for artefact in artefacts:
+        workers.weigh(artefact)
+    memory, answers = workers.memory(), session.measure(artefacts, seconds, workers)
+    for (timing, _), own_memory, answer in zip(chosen, memory, answers, strict=True):
+        timing |= own_memory | answer
     if warning := session.noise_warning([timing["samples_ms"] for timing, _ in chosen]):
         print(warning, file=sys.stderr)
     here = {"date": datetime.date.today().isoformat(), "machine": machine.describe(label)}

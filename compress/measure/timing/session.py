@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ STANDARD_ERROR = 0.003  # of each latency beside the others: a speed-up's 99% in
 NOISY = 0.05  # the spread between processes, beyond which a machine is called noisy
 DEFAULT_SECONDS = 20.0
 WORKER = "compress.measure.timing.worker"
-WORKER_IMPORTS = ("numpy.random", "concurrent.futures.process")
+WORKER_IMPORTS = ("numpy.random",)
 
 Samples = Sequence[Sequence[float]]  # an artefact's milliseconds, from each process
 
@@ -74,10 +75,38 @@ def _worker(launcher: Launcher, job: dict[str, Any]) -> list[dict[str, Any]]:
         return json.loads(answer.read_text())
 
 
-def _workers(artefacts: Sequence[Artefact], environment: Mapping[str, str]) -> contextlib.closing[Launcher]:
-    """They share the runtimes' imports, and nothing of any model."""
-    imports = dict.fromkeys([*WORKER_IMPORTS, *(artefact.engine for artefact in artefacts)])
-    return contextlib.closing(Launcher(WORKER, imports, {**environment, "OPENBLAS_NUM_THREADS": "1"}))
+class Workers:
+    """Fresh processes, which share the runtimes' imports and nothing of any model."""
+
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        self.environment = environment or {}
+        self._launcher = Launcher(WORKER, WORKER_IMPORTS, {**self.environment, "OPENBLAS_NUM_THREADS": "1"})
+        self._background = ThreadPoolExecutor(1)
+        self._weighed: list[Future[dict[str, int]]] = []
+
+    def run(self, artefacts: Sequence[Artefact], **job: float) -> list[dict[str, Any]]:
+        engines = (artefact.engine for artefact in artefacts)
+        self._launcher.imports = list(dict.fromkeys([*self._launcher.imports, *engines]))
+        if self.environment:  # it may change what a library makes of a model
+            artefacts = [artefact._replace(cache=None) for artefact in artefacts]
+        return _worker(self._launcher, {"artefacts": artefacts, **job})
+
+    def weigh(self, artefact: Artefact) -> None:
+        """Start to measure its memory, which needs no quiet, and so can go on while others are built."""
+        self._weighed.append(self._background.submit(self._memory, artefact))
+
+    def _memory(self, artefact: Artefact) -> dict[str, int]:
+        with contextlib.suppress(WorkerFailed):  # timing it will fail too, and say why
+            return self.run([artefact])[0] if sys.platform == "linux" else {}
+        return {}
+
+    def memory(self) -> list[dict[str, int]]:
+        """For each artefact that was weighed, its `peak_bytes` where that can be measured."""
+        return [each.result() for each in self._weighed]
+
+    def close(self) -> None:
+        self._background.shutdown(cancel_futures=True)
+        self._launcher.close()
 
 
 def _failures(artefacts: Sequence[Artefact], environment: Mapping[str, str]) -> dict[int, str]:
@@ -85,55 +114,50 @@ def _failures(artefacts: Sequence[Artefact], environment: Mapping[str, str]) -> 
     failures = {}
     for number, artefact in enumerate(artefacts):
         try:
-            with _workers([artefact], environment) as launcher:
-                _worker(launcher, {"artefacts": [artefact], "seconds": 0, "memory": False})
+            with contextlib.closing(Workers(environment)) as alone:
+                alone.run([artefact], seconds=0)
         except WorkerFailed as error:
             failures[number] = str(error)
     return failures
 
 
 def _measure_all(
-    artefacts: Sequence[Artefact],
-    seconds: float,
-    environment: Mapping[str, str],
-    watch: Callable[[range], Iterable[int]],
+    artefacts: Sequence[Artefact], seconds: float, workers: Workers, watch: Callable[[range], Iterable[int]]
 ) -> list[dict[str, Any]]:
     samples: list[list[list[float]]] = [[] for _ in artefacts]
     facts: list[dict[str, Any]] = [{} for _ in artefacts]
     deadline = time.monotonic() + seconds
-    with _workers(artefacts, environment) as launcher:
-        for done in watch(range(PROCESSES[-1])):
-            if done >= PROCESSES[0] and (time.monotonic() > deadline or _precise(samples)):
-                break
-            job = {"artefacts": artefacts, "seconds": min(3.0, seconds / PROCESSES[0] / 3), "memory": done == 0}
-            for number, answer in enumerate(_worker(launcher, job)):
-                samples[number].append(answer.pop("samples_ms"))
-                facts[number] |= answer
+    for done in watch(range(PROCESSES[-1])):
+        if done >= PROCESSES[0] and (time.monotonic() > deadline or _precise(samples)):
+            break
+        for number, answer in enumerate(workers.run(artefacts, seconds=min(3.0, seconds / PROCESSES[0] / 3))):
+            samples[number].append(answer.pop("samples_ms"))
+            facts[number] |= answer
     return [own | {"samples_ms": processes} for own, processes in zip(facts, samples, strict=True)]
 
 
 def measure(
     artefacts: Sequence[Artefact],
     seconds: float = DEFAULT_SECONDS,
-    environment: Mapping[str, str] | None = None,
+    workers: Workers | None = None,
     watch: Callable[[range], Iterable[int]] = iter,
 ) -> list[dict[str, Any]]:
-    """For each artefact: `samples_ms` from each process, `precision_used` and, on Linux, `peak_bytes`.
+    """For each artefact: `samples_ms` from each process, and `precision_used`. It closes `workers`.
 
     One that fails has no samples, and the reason as `skipped`. The fewest processes run however long they take. `watch`
     wraps the loop over them, for a progress bar.
     """
     check_threads(max(artefact.threads for artefact in artefacts))
-    if environment:  # it may change what a library makes of a model
-        artefacts = [artefact._replace(cache=None) for artefact in artefacts]
-    try:
-        return _measure_all(artefacts, seconds, environment or {}, watch)
-    except WorkerFailed:
-        failures = _failures(artefacts, environment or {})
-        if len(failures) in (0, len(artefacts)):
-            raise
+    with contextlib.closing(workers or Workers()) as first:
+        try:
+            return _measure_all(artefacts, seconds, first, watch)
+        except WorkerFailed:
+            failures = _failures(artefacts, first.environment)
+            if len(failures) in (0, len(artefacts)):
+                raise
     sound = [artefact for number, artefact in enumerate(artefacts) if number not in failures]
-    answers = iter(_measure_all(sound, seconds, environment or {}, watch))
+    with contextlib.closing(Workers(first.environment)) as second:
+        answers = iter(_measure_all(sound, seconds, second, watch))
     return [
         {"samples_ms": [], "skipped": failures[number]} if number in failures else next(answers)
         for number in range(len(artefacts))

@@ -3,19 +3,16 @@
 import ctypes
 import gc
 import json
-import multiprocessing
 import os
 import random
 import re
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from compress.launcher import end_with_parent
 from compress.measure.timing.loop import interleave
 from compress.runtimes.artefact import Artefact
 
@@ -41,22 +38,16 @@ def _peak_bytes(artefact: Artefact) -> int:
     def high_water() -> int:
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
+    import_module(artefact.engine)
     before = high_water()
     artefact._replace(cache=None).load().timed_call(_images(artefact))()
     return high_water() - before
 
 
-def work(artefacts: list[Artefact], seconds: float, memory: bool) -> list[dict[str, Any]]:
+def work(artefacts: list[Artefact], seconds: float) -> list[dict[str, Any]]:
     answers: list[dict[str, Any]] = [{} for _ in artefacts]
     if sys.platform == "linux":
         _pin(max(artefact.threads for artefact in artefacts))
-        if memory:
-            for artefact in artefacts:
-                import_module(artefact.engine)
-            for artefact, answer in zip(artefacts, answers, strict=True):
-                # Unlike a Pool, which would wait for ever, an executor notices when its process has crashed.
-                with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), end_with_parent) as child:
-                    answer["peak_bytes"] = child.submit(_peak_bytes, artefact).result()
     # Where a model lands in memory sways its speed a little, so that too differs from process to process.
     engines = {number: artefacts[number].load() for number in random.sample(range(len(artefacts)), len(artefacts))}
     calls = [engines[number].timed_call(_images(artefact)) for number, artefact in enumerate(artefacts)]
@@ -68,5 +59,6 @@ def work(artefacts: list[Artefact], seconds: float, memory: bool) -> list[dict[s
 
 if __name__ == "__main__":
     job = json.loads(Path(sys.argv[1]).read_text())
-    answer = work([Artefact(*fields) for fields in job["artefacts"]], job["seconds"], job["memory"])
+    given = [Artefact(*fields) for fields in job["artefacts"]]
+    answer = work(given, job["seconds"]) if "seconds" in job else [{"peak_bytes": _peak_bytes(*given)}]
     Path(sys.argv[2]).write_text(json.dumps(answer))
