@@ -5,9 +5,11 @@ import copy
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from compress.card import IMITATE, Card
 from compress.errors import UserError
@@ -34,6 +36,24 @@ def _outputs(model: nn.Module, shape: tuple[int, ...]) -> object:
     return run_once(model, torch.zeros(shape))
 
 
+class _Sigmoids(TorchFunctionMode):
+    """Keeps what each sigmoid gives out."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.results: list[Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", "").rstrip("_") in ("sigmoid", "special_expit"):
+            self.results.append(result)
+        return result
+
+    def gave(self, output: Tensor) -> bool:
+        """It, or a tensor that it is a view of."""
+        return any(result.untyped_storage() is output.untyped_storage() for result in self.results)
+
+
 def with_task(card: Card, model: nn.Module, shape: Sequence[int] | None = None) -> Card:
     """`card`, unless it takes for a classifier a model that returns no logits for an image of `shape`.
 
@@ -45,10 +65,14 @@ def with_task(card: Card, model: nn.Module, shape: Sequence[int] | None = None) 
     if card.task != "classify" or not shape:
         return card
     try:
-        outputs = _outputs(model, (1, *shape))
+        with _Sigmoids() as sigmoids:
+            outputs = _outputs(model, (1, *shape))
     except UserError:  # a model that does not run at its size is refused by whatever has to run it
         return card
     is_lone_logit = [tensor.ndim < 2 for tensor in leaves(outputs)] == [True]
+    is_probability = [tensor.numel() == 1 and sigmoids.gave(tensor) for tensor in leaves(outputs)] == [True]
+    if is_probability:  # read as a logit, it would always mean the second class
+        return card.model_copy(update={"task": IMITATE})
     if is_lone_logit or classes_in(outputs, card.task):
         return card
     if preprocess and preprocess.fit == "crop":

@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torchvision.models import GoogLeNetOutputs
 
 from compress.card import Preprocess
 from compress.data.dataset import Sample
-from compress.tasks import recipe_for
+from compress.tasks import recipe_for, task_of
 from compress.tasks.classify import Classify
 
 RECIPE = recipe_for("classify", label_smoothing=0)
@@ -55,3 +56,16 @@ def test_batches_have_the_models_channels(channels):
     recipe = recipe_for("classify", jitter=0.1)
     images, _ = task(channels).batch(torch.arange(3), recipe, 0, torch.Generator(), torch.device("cpu"))
     assert images.shape == (3, channels, 8, 8) and (images[:, :, 4, 4] - 0.2).abs().max() < 0.04
+
+
+@pytest.mark.parametrize(
+    ("ending", "task"),
+    [
+        ([nn.Sigmoid()], "imitate"),
+        ([nn.Sigmoid(), nn.Flatten(0)], "imitate"),
+        ([nn.Sigmoid(), nn.Linear(1, 1)], "classify"),
+    ],
+)
+def test_a_lone_probability_is_not_taken_for_a_logit(ending, task):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(12, 1), *ending)
+    assert task_of(model, torch.zeros(1, 3, 2, 2)).name == task
