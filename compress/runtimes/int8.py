@@ -4,6 +4,7 @@ Some of the calibration images are held apart. If the int8 model's outputs for t
 layers are ranked once by the noise that each causes alone, and the noisiest are left in float.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -25,7 +26,7 @@ AIM_DB = LEAST_SQNR_DB + 1  # when choosing layers, since the forecast of their 
 HELD_APART = 4  # one image in this many,
 MOST_HELD, MOST_HELD_VALUES = 64, 1 << 25  # within these limits on their number and on that of their outputs
 RANKING_IMAGES, RANKING_PIXELS = 48, 1 << 20  # likewise, for the images that each layer is tried on
-REBUILDS = 5
+CAUTIOUS_REBUILDS = 3  # after which each one leaves twice as many layers in float
 
 
 class Quantiser(Protocol):
@@ -163,14 +164,14 @@ def quantise(job: Job, make: Callable[[Job], Quantiser], check_fp32: Callable[[]
 
     sensitivities = _sensitivities(calibrating, quantiser, latest.artefact)
     ranked, count = list(sensitivities), 0
-    for rebuild in range(REBUILDS):
-        if count < len(ranked):
-            # A near miss must not use up the rebuilds, nor noise that the trials missed float every layer at once.
+    for rebuild in itertools.count():
+        if rebuild >= CAUTIOUS_REBUILDS:
+            count *= 2
+        elif count < len(ranked):
+            # A near miss must not take many small steps, nor noise that the trials missed float every layer at once.
             least, most = count + math.ceil(count * rebuild / 8), 2 * count + 2 if rebuild else len(ranked) - 1
             count = min(most, max(least, _next_count(list(sensitivities.values()), count, latest.noise)))
-        if count >= len(ranked):
-            break
         latest = attempt(ranked[:count], careful)
-        if latest.good:
-            return latest.artefact
-    return attempt(ranked, careful).artefact
+        if latest.good or count >= len(ranked):
+            break
+    return latest.artefact
