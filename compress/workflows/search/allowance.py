@@ -14,7 +14,7 @@ from compress.card import Record
 from compress.measure import statistics
 from compress.store.results import Score
 
-GROWTH = 2.0  # the loss grows with this power of the divergence: small changes tip answers both ways alike
+GROWTH = 2.5  # the loss grows with this power of the divergence: small changes tip answers both ways alike
 SPREAD = 0.25  # and its standard error with this power
 DOUBT = 0.7  # how far a model's loss may be from what its divergence predicts, as a share of that
 MARGIN = 0.5  # standard errors that are added to an estimate

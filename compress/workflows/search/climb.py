@@ -12,6 +12,8 @@ from compress.workflows.search.trial import ROUND_GAINS, Trial
 
 TRAINED_PLANS = 5
 WORTH_TRYING = 0.95  # the most that a plan may cost, of what the best so far does
+WORTH_TRAINING = 0.9  # likewise, once a trained plan is within the budget
+ENOUGH_EPOCHS = 0.5  # after which no other plan is then begun: over all plans, as a share of one model's most
 FIRST_DAMAGE = 0.45  # of the first plan, which is quick to train and loses enough to show on a small val split
 DAMAGE_EXPONENT = 0.75  # training makes up for more of a larger damage
 HOPE = 1.15  # a plan is given up when it is heading for this many times the divergence that is allowed
@@ -31,8 +33,8 @@ class Climb:
         self.left = [each for each in self.left if each.share <= WORTH_TRYING]
 
     def next_plan(self) -> Forecast | None:
-        """Once one plan is within the budget, none is begun after one model's most epochs in all."""
-        epochs_spent = len(self.round_ends) > 1 and sum(each.epochs for each in self.finished) >= self.round_ends[-1]
+        spent = sum(each.epochs for each in self.finished)
+        epochs_spent = len(self.round_ends) > 1 and spent >= ENOUGH_EPOCHS * self.round_ends[-1]
         if not self.left or len(self.finished) == TRAINED_PLANS or (self.best and epochs_spent):
             return None
         return next((each for each in reversed(self.left) if each.damage <= self.damage), self.left[0])
@@ -68,6 +70,6 @@ class Climb:
             self.left = [each for each in self.left if WORTH_TRYING * each.share >= forecast.share]
             return
         self.best = trial
-        self.left = [each for each in self.left if each.share <= WORTH_TRYING * forecast.share]
+        self.left = [each for each in self.left if each.share <= WORTH_TRAINING * forecast.share]
         if self.left and self.left[0].damage > HOPE * self.damage:  # even the mildest of them would miss
             self.left = []
