@@ -42,6 +42,7 @@ class DetectRecipe(Recipe):
     balance: Share = 0.0  # a window's object is chosen in inverse proportion to its class's count, to this power
     foreground_cells: PositiveFloat | None = None  # the most that an object counts for in the foreground loss
     boxes_per_batch: PositiveInt | None = None  # crowded images go in smaller batches, of about this many boxes
+    thinned: bool = False  # a batch of whole frames is cut to about the pixels of a batch of windows
     box_prior: bool = False  # an untrained head starts at the median box
 
     def implied_by(self, changes: dict[str, Any]) -> dict[str, Any]:
@@ -70,6 +71,7 @@ class Detect(Task):
             balance=1.0,
             foreground_cells=16,
             boxes_per_batch=64,
+            thinned=True,
             box_prior=True,
         ),
         "paper": DetectRecipe(
@@ -132,9 +134,8 @@ class Detect(Task):
         draws = uniform(generator, 0, 1, *labels.shape).log() * commonness[labels]
         return objects[range(len(objects)), draws.masked_fill(labels < 0, -torch.inf).argmax(dim=1)]
 
-    def _views(self, objects: Tensor, recipe: DetectRecipe, epoch: int, generator: Generator) -> Views:
+    def _views(self, objects: Tensor, size: Size, recipe: DetectRecipe, generator: Generator) -> Views:
         count, frame = len(objects), self.pixels.preprocess.size
-        size = self.window if epoch < int(recipe.windows * recipe.epochs) else frame
         scale = Views.random_scale(generator, count, recipe.zoom, self.mirror)
         canvas, reach = torch.tensor(frame[::-1]), torch.tensor(size[::-1]) / scale.abs() / 2
         slack = (canvas / 2 - reach).abs()  # how far a view can move and still fill, or hold, the canvas
@@ -149,8 +150,12 @@ class Detect(Task):
     def batch(
         self, indices: Tensor, recipe: DetectRecipe, epoch: int, generator: Generator, device: torch.device
     ) -> tuple[Tensor, centres.Targets]:
+        window_epochs = int(recipe.windows * recipe.epochs)
+        size = self.window if epoch < window_epochs else self.pixels.preprocess.size
+        if recipe.thinned and window_epochs:  # by then the rate is low, and little but BatchNorm still changes
+            indices = indices[: max(2, math.ceil(len(indices) * math.prod(self.window) / math.prod(size)))]
         objects = pad_sequence([self.objects[index].float() for index in indices], batch_first=True, padding_value=-1)
-        views = self._views(objects, recipe, epoch, generator)
+        views = self._views(objects, size, recipe, generator)
         whole = views.boxes(objects[..., :4])
         clipped = whole.clamp(min=0).minimum(torch.tensor(views.size[::-1] * 2))
         areas = [(boxes[..., 2:] - boxes[..., :2]).prod(dim=-1) for boxes in (clipped, whole)]

@@ -71,9 +71,9 @@ def test_boxes_come_back_in_the_original_pixels():
 
 def test_targets_follow_the_augmented_image_and_training_ends_on_whole_frames():
     task, recipe = bright_box((160, 320)), recipe_for("detect", epochs=2, zoom=(0.8, 1.2))
-    for epoch, size in enumerate([(128, 128), (160, 320)]):
+    for epoch, size in enumerate([(8, 3, 128, 128), (3, 3, 160, 320)]):
         images, targets = task.batch(torch.zeros(8, dtype=int), recipe, epoch, torch.Generator(), torch.device("cpu"))
-        assert images.shape[2:] == size and len(targets.image)
+        assert images.shape == size and len(targets.image)
         for image, centre in zip(targets.image, 4 * (targets.cell + targets.offset), strict=True):
             assert ((images[image, 0] > 0).nonzero().float().mean(0).flip(0) + 0.5 - centre).abs().max() < 1
 
