@@ -14,6 +14,7 @@ TRAINED_PLANS = 5
 WORTH_TRYING = 0.95  # the most that a plan may cost, of what the best so far does
 WORTH_TRAINING = 0.9  # likewise, once a trained plan is within the budget
 ENOUGH_EPOCHS = 0.5  # after which no other plan is then begun: over all plans, as a share of one model's most
+AIMED_ROUND = 1  # by the end of which a plan should be within the budget. Any later one is for a near miss
 FIRST_DAMAGE = 0.45  # of the first plan, which is quick to train and loses enough to show on a small val split
 DAMAGE_EXPONENT = 0.75  # training makes up for more of a larger damage
 HOPE = 1.15  # a plan is given up when it is heading for this many times the divergence that is allowed
@@ -39,12 +40,10 @@ class Climb:
             return None
         return next((each for each in reversed(self.left) if each.damage <= self.damage), self.left[0])
 
-    def _gains_to_come(self, trial: Trial) -> tuple[float, ...]:
-        return ROUND_GAINS[self.round_ends.index(trial.epochs) : len(self.round_ends) - 1]
-
-    def _heading_for(self, trial: Trial) -> float:
-        """The divergence after the last round."""
-        return trial.judgement.divergence * math.prod(self._gains_to_come(trial))
+    def _divergence_after(self, round_number: int, trial: Trial) -> float:
+        """As expected from the round that `trial` has had, which may be earlier or later."""
+        shares = [math.prod(ROUND_GAINS[:number]) for number in range(len(self.round_ends))]
+        return trial.judgement.divergence * shares[round_number] / shares[self.round_ends.index(trial.epochs)]
 
     def _is_no_faster(self, trial: Trial) -> bool:
         return self.best is not None and trial.cost.share >= self.best.cost.share
@@ -54,8 +53,8 @@ class Climb:
         self.allowance.seen.append(trial.judgement)
         if self._is_no_faster(trial) or self.allowance.admits(trial.judgement):
             return False
-        hope = HOPE if len(self._gains_to_come(trial)) > 1 else 1  # the last round is most of the work
-        return self._heading_for(trial) <= hope * self.allowance.divergence_allowed(trial.judgement)
+        hope = HOPE if trial.epochs in self.round_ends[:-2] else 1  # the last round is most of the work
+        return self._divergence_after(-1, trial) <= hope * self.allowance.divergence_allowed(trial.judgement)
 
     def finish(self, forecast: Forecast, trial: Trial) -> None:
         """Aim the next plan by how this one ended."""
@@ -65,11 +64,12 @@ class Climb:
             return
         within = self.allowance.admits(trial.judgement)
         aim = self.allowance.divergence_allowed(trial.judgement) * (1 if within else AIM)
-        self.damage = forecast.damage * (aim / max(self._heading_for(trial), 1e-9)) ** (1 / DAMAGE_EXPONENT)
+        reached = self._divergence_after(min(AIMED_ROUND, len(self.round_ends) - 1), trial)
+        self.damage = forecast.damage * (aim / max(reached, 1e-9)) ** (1 / DAMAGE_EXPONENT)
         if not within:
             self.left = [each for each in self.left if WORTH_TRYING * each.share >= forecast.share]
             return
         self.best = trial
         self.left = [each for each in self.left if each.share <= WORTH_TRAINING * forecast.share]
-        if self.left and self.left[0].damage > HOPE * self.damage:  # even the mildest of them would miss
+        if self.left and self.left[0].damage > self.damage:  # even the mildest of them would miss
             self.left = []

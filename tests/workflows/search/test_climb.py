@@ -1,0 +1,42 @@
+import pytest
+
+from compress.workflows.search.allowance import Allowance, Judgement
+from compress.workflows.search.climb import TRAINED_PLANS, Climb
+from compress.workflows.search.meter import Cost
+from compress.workflows.search.solver import Forecast
+from compress.workflows.search.trial import Trial
+
+ENDS = {2: 1.0, 10: 0.75, 30: 0.675}  # with the share of the first round's divergence that is left
+
+
+def climbed(max_loss, loss_per_divergence=10.0, timed=lambda share: share):
+    """Made-up plans with exact scores. Returns the climb, and the epochs that each plan had."""
+    plans = [Forecast(steps=[], share=0.95**number, damage=0.01 * 1.1**number) for number in range(1, 60)]
+    climb = Climb(plans, Allowance(Judgement(score=90, jackknife=[], divergence=0), max_loss), list(ENDS))
+    while plan := climb.next_plan():
+        cost = Cost(share=timed(plan.share), at_most=1, original=1)
+        for epochs, left in ENDS.items():
+            divergence = left * plan.damage**0.75 / 2
+            judgement = Judgement(score=90 - loss_per_divergence * divergence, jackknife=[], divergence=divergence)
+            trial = Trial(steps=[], epochs=epochs, precision="fp32", judgement=judgement, cost=cost)
+            if not climb.needs_more(trial):
+                break
+        climb.finish(plan, trial)
+    return climb, [each.epochs for each in climb.finished]
+
+
+@pytest.mark.parametrize("max_loss", [0.5, 1, 4])
+def test_it_ends_close_below_the_budget_without_the_longest_round(max_loss):
+    climb, epochs = climbed(max_loss)
+    assert 0.75 * max_loss < 90 - climb.best.judgement.score <= max_loss
+    assert epochs[0] == 2 and sum(epochs) < 30
+
+
+def test_hopeless_plans_are_given_up_after_their_first_round():
+    climb, epochs = climbed(0.01)
+    assert climb.best is None and set(epochs) == {2} and len(epochs) <= TRAINED_PLANS
+
+
+def test_it_stops_when_a_cheaper_plan_turns_out_no_faster():
+    climb, epochs = climbed(4, timed=lambda share: 0.5)
+    assert epochs == [2, 2] and climb.best is climb.finished[0]
