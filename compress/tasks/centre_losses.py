@@ -42,20 +42,13 @@ def _distillation(maps: Tensor, teacher: Tensor) -> Tensor:
 
 
 def losses(
-    outputs: tuple[Tensor, ...],
-    targets: Targets,
-    box_loss: str = "l1",
-    teacher: Tensor | None = None,
-    foreground_cells: float | None = None,
+    outputs: tuple[Tensor, ...], targets: Targets, box_loss: str = "l1", teacher: Tensor | None = None
 ) -> dict[str, Tensor]:
     """The unweighted terms, for the maps and the foreground logits if there are any."""
     maps, *foreground = (output.float() for output in outputs)
     terms = {"centre": focal(maps[:, :-4], targets.centres)}
     if foreground:
         terms["foreground"] = focal(foreground[0], targets.foreground)
-        if foreground_cells:  # or large objects would drown the centre loss
-            cells_per_object = targets.foreground.sum() / max(1, len(targets.image))
-            terms["foreground"] /= (cells_per_object / foreground_cells).clamp(min=1)
     if box_loss == "giou":
         terms["giou"] = _giou(maps, targets)
     else:

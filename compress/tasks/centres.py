@@ -1,5 +1,6 @@
 """Boxes as centre points: TCPD's targets, and the decoding that inverts them."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +11,7 @@ from compress.tasks.answers import BOX_CHANNELS, STRIDE, peaks
 
 MAX_DETECTIONS = 100
 OBJECTS_AT_ONCE = 128  # each takes a whole map while its kernel is drawn, and a crowded batch has thousands
-FOREGROUND_ALPHA = 0.95
+FOREGROUND_ALPHA, FOREGROUND_SIGMAS = 0.95, 3
 MIN_SIGMA = 0.4  # in cells; a narrower kernel would punish a neighbouring cell as much as a distant one
 
 
@@ -26,9 +27,18 @@ class Targets:
     extent: Tensor  # K × 2: its width and height
 
 
+def _sigma(extent: Tensor, alpha: float) -> Tensor:
+    return (alpha * extent / 6).clamp(min=MIN_SIGMA)
+
+
+def foreground_cells(extents: Tensor) -> Tensor:
+    """The area of each object's ellipse, for K × 2 widths and heights in pixels."""
+    return math.pi * (FOREGROUND_SIGMAS * _sigma(extents / STRIDE, FOREGROUND_ALPHA)).prod(dim=1)
+
+
 def _distances(cell: Tensor, extent: Tensor, alpha: float, size: Size) -> Tensor:
     """K × H × W squared distances from each object's cell, in units of its kernel's σ."""
-    sigma = (alpha * extent / 6).clamp(min=MIN_SIGMA)
+    sigma = _sigma(extent, alpha)
     x, y = (
         ((torch.arange(side, device=cell.device) - cell[:, axis, None]) / sigma[:, axis, None]).square()
         for axis, side in enumerate(size[::-1])
@@ -52,7 +62,7 @@ def encode(corners: Tensor, labels: Tensor, classes: int, size: Size, alpha: flo
     for start in range(0, len(image), OBJECTS_AT_ONCE):
         some = slice(start, start + OBJECTS_AT_ONCE)
         distances = _distances(cell[some], extent[some], alpha, cells).clamp(max=100)  # further out lie slow denormals
-        ellipses = _distances(cell[some], extent[some], FOREGROUND_ALPHA, cells) <= 3**2
+        ellipses = _distances(cell[some], extent[some], FOREGROUND_ALPHA, cells) <= FOREGROUND_SIGMAS**2
         _overlay(centres, torch.exp(-distances / 2), image[some] * classes + labels[image[some], slot[some]])
         _overlay(foreground, ellipses.to(foreground.dtype), image[some])
     return Targets(centres.view(count, classes, *cells), foreground[:, None], image, cell.long(), centre - cell, extent)

@@ -40,9 +40,9 @@ class DetectRecipe(Recipe):
     foreground_weight: NonNegativeFloat = 1.0
     windows: Share = 0.0  # the share of the epochs that sees windows around small objects, before whole frames
     balance: Share = 0.0  # a window's object is chosen in inverse proportion to its class's count, to this power
-    foreground_cells: PositiveFloat | None = None  # the most that an object counts for in the foreground loss
+    foreground_cells: PositiveFloat | None = None  # the most that the mean object counts for in the foreground loss
     boxes_per_batch: PositiveInt | None = None  # crowded images go in smaller batches, of about this many boxes
-    thinned: bool = False  # a batch of whole frames is cut to about the pixels of a batch of windows
+    short_finish: bool = False  # whole frames get just their share of the steps, and crowded ones a thinner batch
     box_prior: bool = False  # an untrained head starts at the median box
 
     def implied_by(self, changes: dict[str, Any]) -> dict[str, Any]:
@@ -71,7 +71,7 @@ class Detect(Task):
             balance=1.0,
             foreground_cells=16,
             boxes_per_batch=64,
-            thinned=True,
+            short_finish=True,
             box_prior=True,
         ),
         "paper": DetectRecipe(
@@ -128,6 +128,11 @@ class Detect(Task):
         height, width = (min(side, 32 * int(np.ceil(max(MIN_WINDOW, 2.5 * large) / 32))) for side in size)
         return height, width
 
+    def _share_in_a_window(self) -> float:
+        """Of a frame's boxes, roughly: the one that the window is aimed at, or else its share of the area."""
+        area = math.prod(self.window) / math.prod(self.pixels.preprocess.size)
+        return max(len(self) / max(1, len(self.extents)), area)
+
     def _one_of_each(self, objects: Tensor, balance: float, generator: Generator) -> Tensor:
         """Or a blank. Of uniform draws u, log(u) / weight is the largest as often as its share of the weights."""
         labels, commonness = objects[..., 4].long(), (self.class_counts / self.class_counts.min()) ** balance
@@ -148,12 +153,12 @@ class Detect(Task):
         return Views(size, centre, scale)
 
     def batch(
-        self, indices: Tensor, recipe: DetectRecipe, epoch: int, generator: Generator, device: torch.device
+        self, indices: Tensor, recipe: DetectRecipe, epoch: float, generator: Generator, device: torch.device
     ) -> tuple[Tensor, centres.Targets]:
-        window_epochs = int(recipe.windows * recipe.epochs)
+        window_epochs = recipe.windows * recipe.epochs if recipe.short_finish else int(recipe.windows * recipe.epochs)
         size = self.window if epoch < window_epochs else self.pixels.preprocess.size
-        if recipe.thinned and window_epochs:  # by then the rate is low, and little but BatchNorm still changes
-            indices = indices[: max(2, math.ceil(len(indices) * math.prod(self.window) / math.prod(size)))]
+        if recipe.short_finish and 0 < window_epochs <= epoch:
+            indices = indices[: max(2, math.ceil(len(indices) * self._share_in_a_window()))]
         objects = pad_sequence([self.objects[index].float() for index in indices], batch_first=True, padding_value=-1)
         views = self._views(objects, size, recipe, generator)
         whole = views.boxes(objects[..., :4])
@@ -164,12 +169,19 @@ class Detect(Task):
         images = jitter(views.images(self.pixels.take(indices, device)), recipe.jitter, generator)
         return self.pixels.normalise(images), targets
 
+    def _foreground_weight(self, recipe: DetectRecipe) -> float:
+        """That loss sums over each object's cells, so a set of large objects would drown the centre loss."""
+        if recipe.foreground_cells is None or not len(self.extents):
+            return recipe.foreground_weight
+        cells = centres.foreground_cells(self.extents).mean().item()
+        return recipe.foreground_weight * min(1, recipe.foreground_cells / cells)
+
     def loss(
         self, model: nn.Module, inputs: Tensor, targets: centres.Targets, recipe: DetectRecipe, teacher: Tensor | None
     ) -> Tensor:
         outputs = model.training_outputs(inputs)  # type: ignore[operator]
-        terms = centre_losses.losses(outputs, targets, recipe.box_loss, teacher, recipe.foreground_cells)
-        weights = {**centre_losses.WEIGHTS, "foreground": recipe.foreground_weight}
+        terms = centre_losses.losses(outputs, targets, recipe.box_loss, teacher)
+        weights = {**centre_losses.WEIGHTS, "foreground": self._foreground_weight(recipe)}
         return torch.stack([weights[name] * term for name, term in terms.items()]).sum()
 
     def interpret(self, outputs: Tensor) -> Tensor:

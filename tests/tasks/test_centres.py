@@ -71,7 +71,7 @@ def test_boxes_come_back_in_the_original_pixels():
 
 def test_targets_follow_the_augmented_image_and_training_ends_on_whole_frames():
     task, recipe = bright_box((160, 320)), recipe_for("detect", epochs=2, zoom=(0.8, 1.2))
-    for epoch, size in enumerate([(8, 3, 128, 128), (3, 3, 160, 320)]):
+    for epoch, size in (1.7, (8, 3, 128, 128)), (1.8, (8, 3, 160, 320)):
         images, targets = task.batch(torch.zeros(8, dtype=int), recipe, epoch, torch.Generator(), torch.device("cpu"))
         assert images.shape == size and len(targets.image)
         for image, centre in zip(targets.image, 4 * (targets.cell + targets.offset), strict=True):
@@ -117,9 +117,14 @@ def test_only_an_untrained_head_starts_at_the_median_box():
         assert model.head.bias[-4:-2].tolist() == wanted
 
 
-@pytest.mark.parametrize(("side", "capped"), [(12, False), (120, True)])
-def test_a_large_object_does_not_outweigh_the_rest_in_the_foreground_loss(side, capped):
-    targets = encode(torch.tensor([[[0.0, 0, side, side]]]), torch.tensor([[0]]), 1, (128, 128))
-    outputs = torch.zeros(1, 5, 32, 32), torch.zeros(1, 1, 32, 32)
-    whole, found = (losses(outputs, targets, foreground_cells=cells)["foreground"] for cells in (None, 16))
-    assert found == pytest.approx(whole * 16 / targets.foreground.sum() if capped else whole)
+def test_crowded_whole_frames_go_in_thinner_batches():
+    task, indices = crowd(), torch.zeros(20, dtype=int)
+    images, _ = task.batch(indices, recipe_for("detect"), 29, torch.Generator(), torch.device("cpu"))
+    assert images.shape == (math.ceil(20 * (128 / 320) ** 2), 3, 320, 320)
+
+
+def test_large_objects_do_not_outweigh_the_rest_in_the_foreground_loss():
+    large, recipe = bright_box((640, 1280)), recipe_for("detect")
+    drawn = encode(large.objects[0][None, 1:, :4], torch.zeros(1, 1).long(), 1, (640, 1280)).foreground.sum().item()
+    assert large._foreground_weight(recipe) == pytest.approx(0.1 * 16 / drawn, rel=0.02)
+    assert crowd()._foreground_weight(recipe) == 0.1

@@ -203,7 +203,7 @@ def test_a_detector_begun_before_the_settings_for_crowds_goes_on_without_them(cl
     record = json.loads((path := Path("out/training.json")).read_text())
     path.write_text(json.dumps(record | {"settings": record["settings"] | {"balance": 0.5}}))
     assert "balance was 0.5 and is now 1.0" in refused(cli, *command)
-    for name in ("balance", "foreground_cells", "boxes_per_batch", "thinned", "box_prior"):
+    for name in ("balance", "foreground_cells", "boxes_per_batch", "short_finish", "box_prior"):
         del record["settings"][name]
     path.write_text(json.dumps(record))
     assert cli(*command)["history"] == record["history"]
