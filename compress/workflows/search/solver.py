@@ -25,7 +25,7 @@ class Forecast(Record):
 
     steps: list[Step]
     share: float  # of the original's cost
-    damage: float  # summed over its steps
+    damage: float  # of its steps together
 
 
 def _replaces(new: Step, old: Step) -> bool:

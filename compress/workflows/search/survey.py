@@ -1,5 +1,6 @@
 """Every change that the search could make to a model: what each saves, and what it damages."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -37,7 +38,7 @@ JUDGED, FEWEST_JUDGED = 0.125, 32  # of the images: kept apart, to measure damag
 QUICK_REFIT = 0.125  # of the others: what each candidate is refitted on
 PROBED_SHARES = (0.6, 0.25)  # the widths at which a layer's damage is measured
 # The share of a smaller input's damage that counts. Training undoes more of it than of a lost block's or channel's.
-RESIZE_WEIGHT = 1 / 3
+RESIZE_WEIGHT = 0.5
 UNITS_FOR_BLOCKS = 3  # the dearest: on the others, a block saves too little to be worth judging
 
 
@@ -156,7 +157,8 @@ class Survey:
                 graph, damage = tried[0], RESIZE_WEIGHT * tried[1]
                 area = np.prod(graph.ops[0].shape) / self.example.numel()
                 for each in descend(costs.resized(graph, float(area)), options):
-                    found.append(Forecast(steps=[step, *each.steps], share=each.share, damage=damage + each.damage))
+                    together = math.hypot(damage, each.damage)  # once trained, the larger hides most of the smaller
+                    found.append(Forecast(steps=[step, *each.steps], share=each.share, damage=together))
         return frontier(found)
 
     def smallest(self) -> list[Step]:
