@@ -15,6 +15,7 @@ from compress.runtimes.native.executable import Function
 from compress.store.results import Layer
 
 RUNS = 100
+PEAK_TRIES = 12  # a shared machine can be slow for seconds on end
 
 
 def profile(job: Job, precision: str, seconds: float = 1.0) -> list[Layer]:
@@ -40,5 +41,6 @@ def peak_macs_per_ms(job: Job, precision: str) -> float:
     with torch.random.fork_rng(devices=[]):
         probe = nn.Sequential(*(nn.Conv2d(*widths, 1) for widths in ((1, 384), (384, 384), (384, 768), (768, 192))))
         images = torch.randn(1, 1, 12, 14)
-    layers = profile(replace(job, model=probe, example=images, calibration=images, keep_answers=False), precision)
+    probing = replace(job, model=probe, example=images, calibration=images, keep_answers=False)
+    layers = [layer for _ in range(PEAK_TRIES) for layer in profile(probing, precision)]
     return max(layer.macs / layer.ms for layer in layers if layer.macs)
