@@ -17,7 +17,7 @@ from compress.tasks import recipe_for
 from compress.tasks.recipes import Recipe
 from compress.training import cluster
 from compress.workflows.network import Network, prepare_to_train
-from compress.workflows.training_run import Trained, TrainingRun, as_begun, can_teach, keep_conventions, read_training
+from compress.workflows.training_run import Trained, TrainingRun, can_teach, keep_conventions, read_training
 
 
 class TrainingConfig(Record):
@@ -74,10 +74,10 @@ def train_model(
         corpus.imitate(teacher)
     elif teacher is None and training_config.distil and can_teach(parent, options or {}):
         teacher = parent
-    recipe = as_begun(training_config.recipe_for(corpus), read_training(out))
+    recipe = training_config.recipe_for(corpus)
     run = TrainingRun(out.name, parent, prepare, recipe, training_config.seed, teacher, options or {})
     with cluster.joined():
-        return run.run(corpus, out)
+        return run.as_begun(read_training(out)).run(corpus, out)
 
 
 def before_and_after(

@@ -2,10 +2,10 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from pydantic import FiniteFloat
@@ -103,14 +103,6 @@ def keep_conventions(model: nn.Module, dataset: Dataset, path: Path) -> None:
         update_card(model, class_names=order)
 
 
-def as_begun(recipe: Recipe, training: Training | None) -> Recipe:
-    """Work that began before a setting existed goes on without it."""
-    if not (training and training.settings):
-        return recipe
-    later, recorded = type(recipe).model_fields.keys() - training.settings.keys(), in_full(training.settings)
-    return recipe.model_copy(update={name: recorded[name] for name in later if name in recorded})
-
-
 def can_teach(parent: nn.Module, options: dict[str, Any]) -> bool:
     """Whether the model that these options make of `parent` has anything to learn from it."""
     return bool(options) and not options.get("from_scratch") and card_of(parent).trained == "all"
@@ -125,6 +117,16 @@ class TrainingRun:
     seed: int = 0
     teacher: nn.Module | None = None
     options: dict[str, Any] = field(default_factory=dict)  # whatever else decides what `prepare` makes
+    unrecorded: set[str] = field(default_factory=set)  # the recipe's settings that are newer than this work
+
+    def as_begun(self, training: Training | None) -> Self:
+        """Work that began before a setting existed goes on without it, and its record never gains it."""
+        if not (training and training.settings):
+            return self
+        recorded = in_full(training.settings)
+        later = (type(self.recipe).model_fields.keys() - training.settings.keys()) & recorded.keys()
+        recipe = self.recipe.model_copy(update={name: recorded[name] for name in later})
+        return replace(self, recipe=recipe, unrecorded=later)
 
     def _settings(self, corpus: Corpus) -> Settings:
         card, preprocess = card_of(self.parent), preprocess_of(self.parent)
@@ -143,7 +145,7 @@ class TrainingRun:
             "teacher code": None if self.teacher is None else code_fingerprint(self.teacher),
             "seed": self.seed,
             **self.options,
-            **self.recipe.model_dump(),
+            **self.recipe.model_dump(exclude=self.unrecorded),
         }
 
     def _load(self, corpus: Corpus, path: Path, settings: Settings) -> Trained:

@@ -24,7 +24,6 @@ from compress.workflows.training_run import (
     Trained,
     Training,
     TrainingRun,
-    as_begun,
     can_teach,
     keep_conventions,
     read_training,
@@ -89,7 +88,7 @@ class Runner:
     def _run(self, run: TrainingRun, name: str) -> Trained | None:
         if name in self.finished:
             return self.finished[name]
-        run = replace(run, recipe=as_begun(run.recipe, self._earliest))
+        run = run.as_begun(self._earliest)
         if self.checking:
             with cluster.agreed():
                 trained = run.finished(self.corpus, self.folder / name)

@@ -207,3 +207,15 @@ def test_a_detector_begun_before_the_settings_for_crowds_goes_on_without_them(cl
         del record["settings"][name]
     path.write_text(json.dumps(record))
     assert cli(*command)["history"] == record["history"]
+
+
+def test_such_a_detector_is_found_done_once_it_has_been_continued(cli, monkeypatch):
+    monkeypatch.setattr("compress.data.synthetic.SCENES", 40)
+    command = "train", "tcpd-compressed", "--data", "synthetic", "--epochs", 4, "--out", "out"
+    interrupt(monkeypatch, cli, *command)
+    with safe_open("out.checkpoint", "pt") as file:
+        record = json.loads(file.metadata()["run"])
+    del record["settings"]["balance"]
+    tensors = {name: tensor.clone() for name, tensor in load_file("out.checkpoint").items()}
+    save_file(tensors, "out.checkpoint", {"run": json.dumps(record)})
+    assert cli(*command)["history"] == cli(*command)["history"]
