@@ -107,6 +107,7 @@ class Detect(Task):
             self.objects.append(torch.tensor([(0, 0, 0, 0, -1), *scaled]))
         boxes = torch.cat([objects[1:] for objects in self.objects]).float()
         self.extents = boxes[:, 2:4] - boxes[:, :2]
+        self.mean_cells = centres.foreground_cells(self.extents).mean().item()
         self.class_counts = torch.bincount(boxes[:, 4].long(), minlength=len(numbers)).clamp(min=1)
         self.window = self._window(size)
         self.most_boxes = max(map(len, rows))
@@ -173,8 +174,7 @@ class Detect(Task):
         """That loss sums over each object's cells, so a set of large objects would drown the centre loss."""
         if recipe.foreground_cells is None or not len(self.extents):
             return recipe.foreground_weight
-        cells = centres.foreground_cells(self.extents).mean().item()
-        return recipe.foreground_weight * min(1, recipe.foreground_cells / cells)
+        return recipe.foreground_weight * min(1, recipe.foreground_cells / self.mean_cells)
 
     def loss(
         self, model: nn.Module, inputs: Tensor, targets: centres.Targets, recipe: DetectRecipe, teacher: Tensor | None
