@@ -122,8 +122,8 @@ def main() -> None:
         rate = peak * bench.threads / bench.batch
         records = [row for name, part in parts.items() for row in rows(name, part, precision, rate)]
         floor = (
-            f"The floor is the direct MACs at the measured peak of {peak / 1e6:.0f} GMAC/s a thread. Native's fp32 3×3 "
-            "layers use Winograd's algorithm, which needs fewer, so they may beat it."
+            f"The floor is the direct MACs at the measured peak of {peak / 1e6:.0f} GMAC/s a thread. Native's 3×3 "
+            "layers may use Winograd's algorithm, which needs fewer, and so beat it."
         )
         skipped = dict.fromkeys(note for part in parts.values() for note in common.left_out(part, precision))
         tables.append(Table.of(precision, precision, records, [floor, *skipped], keys=2))

@@ -129,7 +129,7 @@ def test_a_deep_sum_of_positive_inputs_stays_accurate():
     check(layer(512, 32), (3, 28, 28))
 
 
-def test_only_dense_3x3_layers_in_floats_with_enough_work_are_swapped():
+def test_only_dense_3x3_layers_with_enough_work_are_swapped():
     model = nn.Sequential(
         nn.Conv2d(3, 32, 3, padding=1),
         nn.Conv2d(32, 32, 3, padding=1),
@@ -138,8 +138,48 @@ def test_only_dense_3x3_layers_in_floats_with_enough_work_are_swapped():
         nn.Conv2d(32, 8, 3),
     )
     assert winograd_layers(compiled(model, (3, 32, 32))) == ["1"]
-    quantised = compiled(model[:2], (3, 32, 32), "int8")
-    assert "1" in quantised.int8_layers and not winograd_layers(quantised)
+    for target, layers in ("x86-64-avx2", ["1"]), ("x86-64-avx512-vnni", []):
+        quantised = compiled(model[:2], (3, 48, 48), "int8", target=target)
+        assert "1" in quantised.int8_layers and winograd_layers(quantised) == layers
+
+
+needs_avx2 = pytest.mark.skipif(not runs_here("x86-64-avx2"), reason="needs AVX2")
+
+
+def in_integers(model, image, **options):
+    """With the image as its own calibration, so that nothing is clipped."""
+    job = Job(model.eval(), image, Path("job"), calibration=image, target="x86-64-avx2", **options)
+    return compile_program(job, "int8")
+
+
+@needs_avx2
+@pytest.mark.parametrize("seed", range(5))
+def test_in_integers_it_is_as_accurate_as_the_direct_sum(seed, monkeypatch):
+    draw = random.Random(seed)
+    padding, image = [draw.choice((0, 1, 2)) for _ in range(4)], torch.randn(1, 3, draw.randint(5, 23), 18)
+    model = lively(Parts(), image) if seed == 0 else layer((7, 24, 35, 256)[seed - 1], draw.randint(2, 40), padding)
+    monkeypatch.setattr(winograd_plan, "PREFETCH_BYTES", seed % 2 * winograd_plan.PREFETCH_BYTES)
+    errors = {}
+    for chosen in False, True:
+        monkeypatch.setattr(winograd_pass, "_is_faster", lambda node, target, chosen=chosen: chosen)
+        program = in_integers(model, image, threads=1 + seed % 2)
+        assert len(winograd_layers(program)) == chosen
+        errors[chosen] = error(run(program, image), model(image))
+    assert errors[True] < 1.1 * errors[False] < 0.05
+
+
+@needs_avx2
+def test_the_worst_input_does_not_overflow_the_integer_sums(always):
+    """Every channel is alike, and its levels are 0 or 255 by the signs of one point's coefficients."""
+    model = layer(256, 8, (0, 0, 0, 0))
+    with torch.no_grad():
+        for conv in model[0], model[3]:
+            conv.weight.fill_(0.01), conv.bias.zero_()
+    signs = torch.tensor([1.0, -1, -1, 1, 1, 1])
+    image = (signs.outer(signs) > 0).float().expand(1, 3, 6, 6).contiguous()
+    program = in_integers(model, image)
+    assert winograd_layers(program) == ["3"]
+    assert error(run(program, image), model(image)) < 0.02
 
 
 @pytest.mark.parametrize("groups", [1, 32])
@@ -148,7 +188,7 @@ def test_a_layer_left_in_floats_feeds_integer_ones(groups):
         *layer(32, 32), nn.ReLU(), nn.Conv2d(32, 32, 3, groups=groups), nn.ReLU(), nn.Conv2d(32, 8, 1)
     )
     program, image = compiled(model, (3, 30, 30), "int8", float_layers=["3"]), torch.randn(1, 3, 30, 30)
-    assert winograd_layers(program) == ["3"] and program.int8_layers
+    assert winograd_layers(program)[0] == "3" and "3" not in program.int8_layers and program.int8_layers
     assert error(run(program, image), model(image)) < 0.05
 
 

@@ -27,6 +27,7 @@ from compress.runtimes.native.operators import byte_pairs
 from compress.runtimes.native.operators.convolution import Conv, Part, Quantisation, Statistics
 from compress.runtimes.native.operators.copies import Remap
 from compress.runtimes.native.operators.elementwise import Affine, Quantise, Unary
+from compress.runtimes.native.operators.integer_winograd import IntegerWinograd
 from compress.runtimes.native.operators.resampling import ImageBytes, Pad, Upsample
 from compress.runtimes.native.operators.windows import MaxPool
 from compress.runtimes.native.passes import fold_affines
@@ -34,6 +35,7 @@ from compress.runtimes.native.targets import Target
 
 LEVELS, LARGEST_WEIGHT, LARGEST_BIAS = 255, 127, 2**28
 CEILINGS = {"relu": np.inf, "relu6": 6.0}  # of the activations whose work the limits of a grid can do
+type Dense = Conv | IntegerWinograd
 
 
 def _floats(values: ArrayLike) -> np.ndarray:
@@ -94,20 +96,20 @@ def _passes_levels_on(node: Node) -> bool:
     return picks and not node.planar
 
 
-def _needs_only_levels(node: Node, convs: list[Conv], users: Users) -> bool:
+def _needs_only_levels(node: Node, convs: list[Dense], users: Users) -> bool:
     return all(
         user in convs or (_passes_levels_on(user) and _needs_only_levels(user, convs, users)) for user in users[node]
     )
 
 
-def _origin(source: Node, convs: list[Conv], users: Users) -> Node:
+def _origin(source: Node, convs: list[Dense], users: Users) -> Node:
     """The earliest tensor that can be rounded in place of `source`."""
     while _passes_levels_on(source) and _needs_only_levels(source.inputs[0], convs, users):
         (source,) = source.inputs
     return source
 
 
-def _grids(convs: list[Conv], origins: dict[Node, Node]) -> dict[Node, Grid]:
+def _grids(convs: list[Dense], origins: dict[Node, Node]) -> dict[Node, Grid]:
     """An origin has one grid, however many convolutions read parts of it."""
     ranges: dict[Node, np.ndarray] = {}
     for conv in convs:
@@ -177,17 +179,23 @@ def _round_weights(conv: Conv, grids: list[Grid], target: Target) -> None:
     conv.bias, conv.quantisation = _floats(bias), Quantisation(_floats(rescale), target.dot)
 
 
-def _is_worth_rounding(conv: Conv, target: Target) -> bool:
+def _fold_steps(conv: IntegerWinograd, grids: list[Grid], target: Target) -> None:
+    """It rounds its weights itself, once they are transformed."""
+    conv.parts = [_in_whole_runs(part, grid, conv.run)[0] for part, grid in zip(conv.parts, grids, strict=True)]
+    conv.zeros = [grid.zero - target.offset for grid in grids]
+
+
+def _is_worth_rounding(conv: Dense, target: Target) -> bool:
     """An image's few channels fill only one run, which pays with three or four of them and a dot product of four."""
     if any(source.planar for source in conv.inputs):
         return len(conv.inputs) == 1 and conv.inputs[0].channels in (3, 4) and target.dot == 4
     return conv.needs_rows or conv.channels > 1  # one output costs less than rounding its inputs would
 
 
-def quantise(outputs: list[Node], target: Target) -> list[Conv]:
+def quantise(outputs: list[Node], target: Target) -> list[Dense]:
     """In place: the convolutions that have statistics, and that it makes faster. Returns them."""
     nodes = ordered(outputs)
-    convs = [node for node in nodes if isinstance(node, Conv) and node.parts[0].statistics]
+    convs = [node for node in nodes if isinstance(node, Conv | IntegerWinograd) and node.parts[0].statistics]
     convs = [conv for conv in convs if _is_worth_rounding(conv, target)]
     users = users_of(nodes)
     origins = {source: _origin(source, convs, users) for conv in convs for source in conv.inputs}
@@ -207,7 +215,10 @@ def quantise(outputs: list[Node], target: Target) -> list[Conv]:
 
     for conv in convs:
         own = [grids[origins[source]] for source in conv.inputs]
-        _round_weights(conv, own, target)
+        if isinstance(conv, Conv):
+            _round_weights(conv, own, target)
+        else:
+            _fold_steps(conv, own, target)
         conv.inputs = list(map(in_levels, conv.inputs, own))
         for user in users[conv]:
             if isinstance(user, Unary) and user.function == "silu":  # the layer's own error is far larger

@@ -2,24 +2,26 @@
 
 from compress.runtimes.native.node import Node, ordered
 from compress.runtimes.native.operators.convolution import Conv
+from compress.runtimes.native.operators.integer_winograd import IntegerWinograd
 from compress.runtimes.native.operators.winograd import Winograd
 from compress.runtimes.native.operators.winograd_plan import best_plan
 from compress.runtimes.native.targets import PORTS, Target
 
 # A direct convolution compiles sooner, rounds less and fuses with its neighbours, so a small gain is not taken.
 LEAST_SPEEDUP, LEAST_SAVED_CYCLES = 1.1, 20_000
+PAIRS_SPEEDUP = 1.3  # of sums of paired bytes over sums of 16-bit values
 
 
-def _is_suitable(conv: Conv) -> bool:
+def _is_suitable(conv: Conv, target: Target) -> bool:
     window = conv.window
-    in_floats = all(part.statistics is None for part in conv.parts)
+    has_kernel = target.pairs_bytes or not conv.parts[0].statistics
     channels_last = not any(node.planar for node in (conv, *conv.inputs))
-    return window.kernel == (3, 3) and window.stride == window.dilation == (1, 1) and in_floats and channels_last
+    return window.kernel == (3, 3) and window.stride == window.dilation == (1, 1) and has_kernel and channels_last
 
 
 def _is_faster(node: Winograd, target: Target) -> bool:
     work = node.work(target)
-    direct = node.pixels * 9 * work.inputs * work.outputs / PORTS
+    direct = node.pixels * 9 * work.inputs * work.outputs / PORTS / (PAIRS_SPEEDUP if work.integer else 1)
     return best_plan(work).cycles(work) * LEAST_SPEEDUP + LEAST_SAVED_CYCLES < direct
 
 
@@ -28,8 +30,9 @@ def use_winograd(outputs: list[Node], target: Target) -> None:
     swapped: dict[Node, Node] = {}
     for node in ordered(outputs):
         node.inputs = [swapped.get(source, source) for source in node.inputs]
-        if isinstance(node, Conv) and _is_suitable(node):
+        if isinstance(node, Conv) and _is_suitable(node, target):
             fields = {name: getattr(node, name) for name in ("inputs", "shape", "layer", "window", "parts", "bias")}
-            if _is_faster(candidate := Winograd(**fields), target):
+            kind = IntegerWinograd if node.parts[0].statistics else Winograd
+            if _is_faster(candidate := kind(**fields), target):
                 swapped[node] = candidate
     outputs[:] = [swapped.get(node, node) for node in outputs]

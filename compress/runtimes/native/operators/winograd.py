@@ -1,4 +1,4 @@
-"""Dense 3×3 convolutions with a stride of 1, in floats, by Winograd's method (Lavin and Gray, 2016).
+"""Dense 3×3 convolutions with a stride of 1, by Winograd's method (Lavin and Gray, 2016).
 
 A convolution is the transpose of a product of polynomials, and such a product can be found from its values at a few
 points. So a *tile* of m×m outputs Y follows from its *patch* of (m + 2)×(m + 2) inputs d, and a filter g, as
@@ -16,12 +16,13 @@ inputs × outputs. G is applied once, to the weights. A kernel takes a *block* o
 
 The weights are packed in the order that those loops read them:
 
-    panel, point's row, point's column, input channel, output channel in the panel
+    panel, point's row, point's column, run of input channels, output channel in the panel, channel in the run
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from math import ceil
+from math import ceil, gcd
+from typing import ClassVar
 
 import halide as hl
 import numpy as np
@@ -31,45 +32,47 @@ from compress.runtimes.native.operators.convolution import Part
 from compress.runtimes.native.operators.indices import Indices
 from compress.runtimes.native.operators.winograd_plan import Plan, Work, best_plan
 from compress.runtimes.native.pipeline import GUARD, Layout, Pipeline, c, lane, unroll_vectors, x, xi, y, yi
-from compress.runtimes.native.targets import LINE_FLOATS, Target
+from compress.runtimes.native.targets import CACHE_LINE, Target
 
-# By the side of a tile. The last point is always infinity. Points in ± pairs share half of their arithmetic, and these
-# two, whose powers stay near 1 and are exact in binary, round less than the textbook's 1 and 2.
-NEAR, FAR = 0.625, 1.5
-POINTS = {2: (0, 1, -1), 4: (0, NEAR, -NEAR, FAR, -FAR)}
-
-f32 = hl.f32
 row, column, tile, group, panel, line = map(hl.Var, ("row", "column", "tile", "group", "panel", "line"))
 block_x, block_y, task, panel_task = map(hl.Var, ("block_x", "block_y", "task", "panel_task"))
 
 
-def _filter_matrix(side: int) -> np.ndarray:
-    """G: a filter's polynomial at each point, over the denominator of that point's Lagrange polynomial."""
-    points = POINTS[side]
-    denominators = [[np.prod([point - other for other in points if other != point])] for point in points]
-    return np.vstack([np.vander(points, 3, increasing=True) / denominators, [0, 0, 1]])
+@dataclass(frozen=True)
+class Points:
+    """Those of a 4×4 tile are 0, ±near, ±far and infinity. Points in ± pairs share half of their arithmetic.
 
+    Those of a 2×2 tile are 0, ±1 and infinity.
+    """
 
-def _patch_transform(d: Sequence[hl.Expr]) -> list[hl.Expr]:
-    """Bᵀ d. Each row of Bᵀ holds the coefficients of the polynomial whose roots are the other finite points."""
-    if len(d) == 4:
-        return [d[2] - d[0], d[2] + d[1], d[2] - d[1], d[3] - d[1]]
-    constant, quadratic = f32(NEAR**2 * FAR**2), f32(NEAR**2 + FAR**2)
-    at_zero, at_infinity = (d[first] * constant - d[first + 2] * quadratic + d[first + 4] for first in (0, 1))
-    at_pairs = []
-    for point, other in (NEAR, FAR), (FAR, NEAR):
-        even, odd = d[4] - d[2] * f32(other**2), d[3] - d[1] * f32(other**2)
-        at_pairs += [even + odd * f32(point), even - odd * f32(point)]
-    return [at_zero, *at_pairs, at_infinity]
+    near: float
+    far: float
 
+    def filter_matrix(self, side: int) -> np.ndarray:
+        """G: a filter's polynomial at each point, over the denominator of that point's Lagrange polynomial."""
+        points = (0, 1, -1) if side == 2 else (0, self.near, -self.near, self.far, -self.far)
+        denominators = [[np.prod([point - other for other in points if other != point])] for point in points]
+        return np.vstack([np.vander(points, 3, increasing=True) / denominators, [0, 0, 1]])
 
-def _tile_transform(m: Sequence[hl.Expr]) -> list[hl.Expr]:
-    """Aᵀ m. Row k of Aᵀ holds the k-th power of each point, and infinity counts only in the last."""
-    if len(m) == 4:
-        return [m[0] + m[1] + m[2], m[1] - m[2] + m[3]]
-    near, far = (m[1] + m[2], m[1] - m[2]), (m[3] + m[4], m[3] - m[4])  # for even powers, and for odd ones
-    first, *middle, last = (near[k % 2] * f32(NEAR**k) + far[k % 2] * f32(FAR**k) for k in range(4))
-    return [first + m[0], *middle, last + m[5]]
+    def patch_transform[T: (hl.Expr, np.ndarray)](self, d: Sequence[T]) -> list[T]:
+        """Bᵀ d. Each row of Bᵀ holds the coefficients of the polynomial whose roots are the other finite points."""
+        if len(d) == 4:
+            return [d[2] - d[0], d[2] + d[1], d[2] - d[1], d[3] - d[1]]
+        constant, quadratic = self.near**2 * self.far**2, self.near**2 + self.far**2
+        at_zero, at_infinity = (d[first] * constant - d[first + 2] * quadratic + d[first + 4] for first in (0, 1))
+        at_pairs = []
+        for point, other in (self.near, self.far), (self.far, self.near):
+            even, odd = d[4] - d[2] * other**2, d[3] - d[1] * other**2
+            at_pairs += [even + odd * point, even - odd * point]
+        return [at_zero, *at_pairs, at_infinity]
+
+    def tile_transform(self, m: Sequence[hl.Expr]) -> list[hl.Expr]:
+        """Aᵀ m. Row k of Aᵀ holds the k-th power of each point, and infinity counts only in the last."""
+        if len(m) == 4:
+            return [m[0] + m[1] + m[2], m[1] - m[2] + m[3]]
+        near, far = (m[1] + m[2], m[1] - m[2]), (m[3] + m[4], m[3] - m[4])  # for even powers, and for odd ones
+        first, *middle, last = (near[k % 2] * self.near**k + far[k % 2] * self.far**k for k in range(4))
+        return [first + m[0], *middle, last + m[5]]
 
 
 def _whole_vectors(part: Part, lanes: int) -> range:
@@ -83,7 +86,8 @@ def _zero_outside(value: hl.Expr, position: hl.Expr, extent: int) -> hl.Expr:
 
 def _keep_for_block(stored: hl.Func, output: hl.Func, loop: hl.Var, channels: int, plan: Plan) -> None:
     """In a buffer of each thread's own. Strides of odd numbers of cache lines spread it over the cache's sets."""
-    pitch, tiles = (ceil(channels / LINE_FLOATS) | 1) * LINE_FLOATS, plan.tiles | 1
+    in_line = CACHE_LINE // stored.type().bytes()
+    pitch, tiles = (ceil(channels / in_line) | 1) * in_line, plan.tiles | 1
     stored.compute_at(output, loop).hoist_storage(output, task).store_in(hl.MemoryType.Heap).never_partition_all()
     stored.bound(c, 0, channels).bound(tile, 0, plan.tiles).bound_extent(block_x, 1).bound_extent(block_y, 1)
     stored.reorder_storage(c, tile, column, row).bound_storage(c, pitch).bound_storage(tile, tiles)
@@ -100,7 +104,7 @@ class _Funcs:
     """What `define` leaves for `schedule`. Each list has an item for each part."""
 
     patches: list[tuple[hl.Func, hl.Func]]  # Bᵀ d, and Bᵀ d B
-    channels: list[hl.RVar]
+    domains: list[hl.RDom]  # over the channels of a run, and the runs
     sums: hl.Func  # of one group, in registers
     products: hl.Func  # the sums of a whole block, for one panel
     half_tiles: hl.Func  # Aᵀ times those
@@ -115,6 +119,9 @@ class Winograd(Node):
     bias: np.ndarray
 
     role = Role.WHOLE
+    run: ClassVar[int] = 1  # neighbouring input channels that one multiply-add sums in each lane
+    # Their powers stay near 1 and are exact in binary, so they round less than the textbook's 1 and 2.
+    points: ClassVar[Points] = Points(0.625, 1.5)
 
     @property
     def macs(self) -> int:
@@ -129,15 +136,16 @@ class Winograd(Node):
     def work(self, target: Target, threads: int = 1) -> Work:
         inputs, lanes = sum(len(part.channels) for part in self.parts), target.lanes
         transformed = sum(len(_whole_vectors(part, lanes)) for part in self.parts) // lanes
-        return Work(self.size, inputs, transformed, target.padded(self.channels) // lanes, target, threads)
+        outputs = target.padded(self.channels) // lanes
+        return Work(self.size, inputs // self.run, ceil(transformed / self.run), outputs, target, threads, self.run > 1)
 
     def plan(self, layout: Layout) -> Plan:
         return best_plan(self.work(layout.target, layout.threads))
 
     def _channels(self, number: int, lanes: int) -> Indices:
-        """Where a part's channels are among those that are transformed."""
+        """Where a part's runs start among the channels that are transformed."""
         part = self.parts[number]
-        return Indices(f"channels{number}", part.channels - _whole_vectors(part, lanes).start)
+        return Indices(f"channels{number}", part.channels[:: self.run] - _whole_vectors(part, lanes).start)
 
     def settings(self, layout: Layout) -> object:
         lanes = layout.target.lanes
@@ -146,17 +154,36 @@ class Winograd(Node):
             for number, part in enumerate(self.parts)
         ]
 
-    def constants(self, layout: Layout) -> Constants:
-        plan, lanes = self.plan(layout), layout.target.lanes
-        matrix, panel_width = _filter_matrix(plan.side), plan.vectors * lanes
-        packed = {"bias": layout.per_channel(self.bias)}
-        for number, part in enumerate(self.parts):
+    def _at_points(self, layout: Layout) -> list[np.ndarray]:
+        """G g Gᵀ for each part, as panels × points × input channels × output channels, in doubles."""
+        plan = self.plan(layout)
+        matrix, panel_width = self.points.filter_matrix(plan.side), plan.vectors * layout.target.lanes
+        filters = []
+        for part in self.parts:
             panels = layout.per_channel(part.weight).reshape(-1, panel_width, 9, len(part.channels))
             taps = np.moveaxis(panels, 1, -1).reshape(len(panels), 9, -1)
-            points = np.kron(matrix, matrix) @ taps  # G g Gᵀ, in doubles so that it is rounded once
-            packed[f"weight{number}"] = points.astype(FLOAT).reshape(-1, panel_width)
-            packed |= self._channels(number, lanes).constants()
+            filters.append((np.kron(matrix, matrix) @ taps).reshape(len(panels), plan.points, -1, panel_width))
+        return filters
+
+    def _weights(self, layout: Layout) -> Constants:
+        return {
+            f"weight{number}": filters.astype(FLOAT).reshape(-1, filters.shape[-1], 1)
+            for number, filters in enumerate(self._at_points(layout))
+        }
+
+    def constants(self, layout: Layout) -> Constants:
+        packed = {"bias": layout.per_channel(self.bias), **self._weights(layout)}
+        for number in range(len(self.parts)):
+            packed |= self._channels(number, layout.target.lanes).constants()
         return packed
+
+    def _value(self, pipeline: Pipeline, number: int, stored: hl.Expr, channel: hl.Expr) -> hl.Expr:
+        """What is transformed of a part's input."""
+        return stored
+
+    def _in_floats(self, pipeline: Pipeline, total: hl.Expr) -> hl.Expr:
+        """A sum at (c, column, row, panel)."""
+        return total
 
     def _define_patches(self, pipeline: Pipeline, plan: Plan, number: int) -> tuple[hl.Func, hl.Func]:
         """Loads outside the map go to its edge, and are replaced by zeros."""
@@ -167,12 +194,13 @@ class Winograd(Node):
 
         def pixel(down: int) -> hl.Expr:
             nearest = hl.clamp(left + column, 0, width - 1), hl.clamp(top + down, 0, height - 1)
-            return _zero_outside(pipeline.funcs[source][first + c, *nearest], top + down, height)
+            value = self._value(pipeline, number, pipeline.funcs[source][first + c, *nearest], first + c)
+            return _zero_outside(value, top + down, height)
 
-        half, patches = hl.Func("half_patches"), hl.Func("patches")
-        half[c, column, row, *place] = hl.mux(row, _patch_transform([pixel(down) for down in range(plan.patch)]))
+        half, patches, transform = hl.Func("half_patches"), hl.Func("patches"), self.points.patch_transform
+        half[c, column, row, *place] = hl.mux(row, transform([pixel(down) for down in range(plan.patch)]))
         along_row = [_zero_outside(half[c, across, row, *place], left + across, width) for across in range(plan.patch)]
-        patches[c, column, row, *place] = hl.mux(column, _patch_transform(along_row))
+        patches[c, column, row, *place] = hl.mux(column, transform(along_row))
         return half, patches
 
     def define(self, pipeline: Pipeline, *values: hl.Expr) -> hl.Expr:
@@ -180,32 +208,35 @@ class Winograd(Node):
         sums, products, half_tiles = map(hl.Func, ("sums", "products", "half_tiles"))
         point, place = (column, row), (tile, block_x, block_y)
         funcs = pipeline.inner[self] = _Funcs([], [], sums, products, half_tiles)
-        sums[c, *point, panel, *place] = f32(0)
+        widened = hl.i32 if self.run > 1 else hl.f32
+        sums[c, *point, panel, *place] = widened(0)
         for number, part in enumerate(self.parts):
             half_patches, patches = self._define_patches(pipeline, plan, number)
-            count, transformed = len(part.channels), len(_whole_vectors(part, lanes))
-            channel = hl.RDom([(0, count)]).x
-            value = patches[self._channels(number, lanes).below(transformed, pipeline, self, channel), *point, *place]
-            first_weight = ((panel * plan.patch + row) * plan.patch + column) * count
-            weight = pipeline.constants[self, f"weight{number}"][c, first_weight + channel]
-            sums[c, *point, panel, *place] += value * weight
+            starts, transformed = self._channels(number, lanes), len(_whole_vectors(part, lanes))
+            domain = hl.RDom([(0, self.run), (0, len(starts))])
+            in_run, run = domain.x, domain.y
+            value = patches[starts.below(transformed - self.run + 1, pipeline, self, run) + in_run, *point, *place]
+            first_weight = ((panel * plan.patch + row) * plan.patch + column) * len(starts)
+            weight = pipeline.constants[self, f"weight{number}"][in_run, c, first_weight + run]
+            sums[c, *point, panel, *place] += widened(value) * widened(weight)
             funcs.patches.append((half_patches, patches))
-            funcs.channels.append(channel)
-        products[c, *point, panel, *place] = sums[c, *point, panel, *place]
+            funcs.domains.append(domain)
+        products[c, *point, panel, *place] = self._in_floats(pipeline, sums[c, *point, panel, *place])
 
         # In `half_tiles`, x and y count tiles.
         panel_width, side = plan.vectors * lanes, plan.side
         in_block = y % plan.rows * plan.columns + x % plan.columns, x // plan.columns, y // plan.rows
         down = [products[c % panel_width, column, each, c // panel_width, *in_block] for each in range(plan.patch)]
-        half_tiles[c, *point, x, y] = hl.mux(row, _tile_transform(down))
+        half_tiles[c, *point, x, y] = hl.mux(row, self.points.tile_transform(down))
         along_row = [half_tiles[c, each, y % side, x // side, y // side] for each in range(plan.patch)]
-        return hl.mux(x % side, _tile_transform(along_row)) + pipeline.constants[self, "bias"][c]
+        return hl.mux(x % side, self.points.tile_transform(along_row)) + pipeline.constants[self, "bias"][c]
 
     def _prefetch(self, pipeline: Pipeline, plan: Plan, number: int) -> None:
         """Each group fetches an equal share of the next point's weights, so that memory is read at a steady rate."""
-        funcs, count = pipeline.inner[self], len(self.parts[number].channels)
+        funcs, count = pipeline.inner[self], len(self.parts[number].channels) // self.run
+        runs = funcs.domains[number].y
         # An offset can refer to the loops around it only by the full names that Halide gives them.
-        channel = hl.Var(f"{funcs.sums.name()}.s{number + 1}.{funcs.channels[number].name()}")
+        channel = hl.Var(f"{funcs.sums.name()}.s{number + 1}.{runs.name()}")
         own_group = hl.Var(f"{funcs.products.name()}.s0.{tile.name()}.{group.name()}")
         upcoming = count + (own_group * count + channel) // plan.groups
         funcs.sums.update(number).prefetch(
@@ -213,7 +244,7 @@ class Winograd(Node):
             at=line,
             offset=upcoming - channel,
             strategy=hl.PrefetchBoundStrategy.NonFaulting,
-            **{"from": funcs.channels[number]},
+            **{"from": runs},
         )
 
     def _schedule_products(self, pipeline: Pipeline, plan: Plan, work: Work) -> None:
@@ -222,10 +253,12 @@ class Winograd(Node):
         funcs.sums.compute_at(funcs.products, group).store_in(hl.MemoryType.Register)
         for stage in funcs.products, funcs.sums:
             unroll_vectors(stage, lanes).unroll(tile)
-        for number, channel in enumerate(funcs.channels):
+        for number, domain in enumerate(funcs.domains):
             update = unroll_vectors(funcs.sums.update(number), lanes).split(c, line, c, plan.line_vectors(work))
-            update.reorder(lane, c, tile, line, channel).unroll(c).unroll(tile).unroll(line)
-            if plan.prefetches(work) and len(self.parts[number].channels) > 1:  # or there is no loop to refer to
+            update.reorder(domain.x, lane, c, tile, line, domain.y).unroll(c).unroll(tile).unroll(line)
+            if self.run > 1:
+                update.atomic().vectorize(domain.x)
+            if plan.prefetches(work) and len(self.parts[number].channels) > self.run:  # or there is no loop to refer to
                 self._prefetch(pipeline, plan, number)
 
     def schedule(self, pipeline: Pipeline, func: hl.Func) -> None:
@@ -243,8 +276,9 @@ class Winograd(Node):
             func.parallel(task)
 
         for part, (half_patches, patches) in zip(self.parts, funcs.patches, strict=True):
-            _keep_for_block(patches, func, block_x, len(_whole_vectors(part, lanes)), plan)
-            patches.split(c, c, lane, lanes).reorder(lane, column, row, c, tile)
+            transformed = len(_whole_vectors(part, lanes))
+            _keep_for_block(patches, func, block_x, transformed, plan)
+            patches.split(c, c, lane, gcd(transformed, self.run * lanes)).reorder(lane, column, row, c, tile)
             patches.vectorize(lane).unroll(column).unroll(row)
             _write_out(half_patches, patches)
         _keep_for_block(funcs.products, func, panel, plan.vectors * lanes, plan)

@@ -26,11 +26,12 @@ class Work:
     """All that the choice of a plan depends on."""
 
     size: Size
-    inputs: int  # channels that are summed
+    inputs: int  # runs of channels that are summed
     transformed: int  # vectors of input channels that hold them
     outputs: int  # vectors of output channels
     target: Target
     threads: int
+    integer: bool = False
 
     @property
     def vector_bytes(self) -> int:
@@ -73,7 +74,8 @@ class Plan:
     def registers(self, work: Work) -> int:
         """For the sums, the weights, and the inputs, which all stay if they meet the weights in several turns."""
         weights = self.line_vectors(work)
-        return self.group * self.vectors + weights + (self.group if weights < self.vectors else 1)
+        inputs = self.group if weights < self.vectors else 1
+        return self.group * self.vectors + weights + inputs + work.integer  # whose product is not fused with its sum
 
     def share(self, work: Work) -> tuple[int, int]:
         """The rows of blocks and the panels that one thread takes."""
@@ -120,7 +122,7 @@ def _divisors(count: int, most: int) -> list[int]:
 def plans(work: Work) -> Iterator[Plan]:
     """Those whose sums fit in the target's registers."""
     widths, panel_tasks = _divisors(work.outputs, MOST_VECTORS), _divisors(work.threads, work.threads)
-    for side in SIDES:
+    for side in SIDES[-1:] if work.integer else SIDES:  # in integers, small tiles save too little
         for rows, columns in product(*(_even_pieces(ceil(pixels / side)) for pixels in work.size)):
             if rows * columns > MOST_TILES:
                 continue
