@@ -69,7 +69,8 @@ def run_on_arm(program, image):
         }}""")
     files = ["main.c", "model.o", *(f"{name}.o" for name in objects)]
     subprocess.run(["aarch64-linux-gnu-gcc", "-static", *files, "-lpthread", "-ldl", "-lm"], check=True)
-    return np.frombuffer(subprocess.check_output(["qemu-aarch64", "a.out"], input=image.numpy().tobytes()), np.float32)
+    written = subprocess.check_output(["qemu-aarch64", "a.out"], input=image.numpy().tobytes())
+    return np.frombuffer(written, np.float32).copy()
 
 
 def check(model, shape, count=1, runner=run, **options):

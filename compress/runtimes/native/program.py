@@ -101,7 +101,7 @@ def compile_program(job: Job, precision: str, float_layers: Collection[str] = ()
             _calibrated[job.model] = quantisation.calibrate(job.model, job.calibration)
         seen = _calibrated[job.model]
         statistics = {op: seen[op.number] for op in graph.ops if op.number in seen and op.layer not in float_layers}
-    outputs = lower(graph, statistics)
+    outputs = lower(graph, statistics, target.lanes)
     passes.fold_affines(outputs)
     use_winograd(outputs, target)
     passes.pad_dense_windows(outputs)

@@ -145,8 +145,11 @@ def _levels(source: Node, grid: Grid, users: Users, alone: bool, target: Target)
 def _in_whole_runs(part: Part, grid: Grid, run: int) -> tuple[Part, np.ndarray]:
     """The part with the steps folded in, widened to aligned runs by weights of zero; and its channels' mean levels."""
     assert part.statistics
+    steps = grid.step[part.channels]
+    if part.bundle:  # which is whole runs
+        return replace(part, weight=part.weight * part.beside_weights(steps)), part.statistics.mean / steps
     channels = (np.unique(part.channels // run)[:, None] * run + np.arange(run)).ravel()
-    places, steps = np.searchsorted(channels, part.channels), grid.step[part.channels]
+    places = np.searchsorted(channels, part.channels)
     weight, mean = np.zeros((*part.weight.shape[:3], len(channels))), np.zeros(len(channels))
     np.add.at(weight.T, places, (part.weight * steps).T)  # a view may hold a channel twice
     mean[places] = part.statistics.mean / steps
@@ -172,10 +175,10 @@ def _round_weights(conv: Conv, grids: list[Grid], target: Target) -> None:
             stored, scales, integers = byte_pairs.split(exact)
         else:
             stored, scales = (integers := np.rint(exact)), None
-        stored_zero = grid.zero.take(part.channels, mode="clip") - target.offset
-        mean_rounding_error = (integers - exact) @ mean  # which the bias can make up for
-        bias -= rescale * (integers @ stored_zero + mean_rounding_error).sum(axis=(1, 2))
-        conv.parts.append(Part(part.channels, stored.astype(target.weights), scales=scales))
+        stored_zero = part.beside_weights(grid.zero.take(part.channels, mode="clip") - target.offset)
+        mean_rounding_error = np.vecdot(integers - exact, part.beside_weights(mean))  # which the bias can make up for
+        bias -= rescale * (np.vecdot(integers, stored_zero) + mean_rounding_error).sum(axis=(1, 2))
+        conv.parts.append(Part(part.channels, stored.astype(target.weights), scales=scales, bundle=part.bundle))
     conv.bias, conv.quantisation = _floats(bias), Quantisation(_floats(rescale), target.dot)
 
 

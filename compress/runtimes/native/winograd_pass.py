@@ -14,9 +14,10 @@ PAIRS_SPEEDUP = 1.3  # of sums of paired bytes over sums of 16-bit values
 
 def _is_suitable(conv: Conv, target: Target) -> bool:
     window = conv.window
+    is_plain = window.kernel == (3, 3) and window.stride == window.dilation == (1, 1) and not conv.bundle
     has_kernel = target.pairs_bytes or not conv.parts[0].statistics
     channels_last = not any(node.planar for node in (conv, *conv.inputs))
-    return window.kernel == (3, 3) and window.stride == window.dilation == (1, 1) and has_kernel and channels_last
+    return is_plain and has_kernel and channels_last
 
 
 def _is_faster(node: Winograd, target: Target) -> bool:

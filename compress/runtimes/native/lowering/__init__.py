@@ -10,11 +10,11 @@ from compress.runtimes.native.operators.convolution import Statistics
 __all__ = ["arithmetic", "layers", "lower", "moves"]  # importing the modules registers their handlers
 
 
-def lower(graph: Graph, statistics: dict[Op, Statistics]) -> list[Node]:
+def lower(graph: Graph, statistics: dict[Op, Statistics], lanes: int) -> list[Node]:
     """The nodes that write the outputs, for one image. Layers that have `statistics` of their input will be int8."""
     if unknown := next((op for op in graph.ops if op.kind not in HANDLERS or 0 in op.shape), None):
         raise refusal(unknown)
-    tensors = Tensors(statistics)
+    tensors = Tensors(statistics, lanes)
     for op in graph.ops:
         if op in graph.outputs or not moves.is_absorbed(op):
             HANDLERS[op.kind](tensors, op)

@@ -9,7 +9,7 @@ from compress.runtimes.native.lowering.moves import is_absorbed
 from compress.runtimes.native.lowering.tensors import Tensors, as_array, handles
 from compress.runtimes.native.lowering.views import View
 from compress.runtimes.native.node import Size, Window
-from compress.runtimes.native.operators.convolution import Conv, Part, Statistics
+from compress.runtimes.native.operators.convolution import Conv, Part, Statistics, bundled_inputs
 from compress.runtimes.native.operators.elementwise import Affine, Binary, Constant
 from compress.runtimes.native.operators.resampling import Upsample
 from compress.runtimes.native.operators.windows import Depthwise, MaxPool
@@ -43,6 +43,19 @@ def _bundled_groups(weight: np.ndarray, groups: int) -> Iterator[tuple[slice, ra
         yield rows, columns, np.tile(weight[rows], (1, count, 1, 1)) * diagonal[..., None, None]
 
 
+def _narrow_groups(source: View, weight: np.ndarray, seen: Statistics | None, lanes: int) -> Part | None:
+    """All groups as one part, if they line up with vectors of one node. A node for each would be mostly overhead."""
+    channels, group = weight.shape[:2]
+    bundle, node = max(group, lanes), source.places[0][0]
+    lines_up = WIDEST_VECTOR % group == 0 and source == View.of(node) and not node.planar
+    if not (lines_up and bundle < channels == node.channels):
+        return None
+    inputs, own_group = bundled_inputs(channels, bundle), np.arange(channels)[:, None] // group
+    filters = np.zeros((channels, bundle, *weight.shape[2:]), np.float32)
+    filters[inputs // group == own_group] = weight.reshape(-1, *weight.shape[2:])
+    return Part(np.arange(channels), filters.transpose(0, 2, 3, 1), seen, bundle=bundle)
+
+
 def _dense(op: Op, source: View, size: Size, window: Window, weight: np.ndarray, seen: Statistics | None) -> View:
     bias, views = as_array(op.attrs["bias"], len(weight)), []
     for rows, columns, filters in _bundled_groups(weight, op.attrs["groups"]):
@@ -62,15 +75,20 @@ def _conv(tensors: Tensors, op: Op) -> None:
     weight = as_array(op.attrs["weight"])
     source, window = _window(op, weight.shape[2:])
     view = tensors.maps(source, op, compact=op.depthwise)
+    bias, seen = as_array(op.attrs["bias"], op.channels), tensors.statistics.get(op)
     if not op.depthwise:
-        return tensors.put(op, _dense(op, view, _size(op), window, weight, tensors.statistics.get(op)))
-    repeats, bias = op.channels // source.shape[1], as_array(op.attrs["bias"], op.channels)
+        if part := _narrow_groups(view, weight, seen, tensors.lanes):
+            shape = (*_size(op), op.channels)
+            conv = Conv(inputs=list(view.parts), shape=shape, layer=op.layer, window=window, parts=[part], bias=bias)
+            return tensors.put(op, View.of(conv))
+        return tensors.put(op, _dense(op, view, _size(op), window, weight, seen))
+    repeats = op.channels // source.shape[1]
     view = view.select([channel // repeats for channel in range(op.channels)]).compact(op.layer)
     if window == Window() and view.size == _size(op):
         tensors.put(op, view.each(Affine, view.size, op.layer, {}, scale=weight.flatten(), shift=bias))
     else:
         arrays = {"weight": weight[:, 0], "bias": bias}
-        if seen := tensors.statistics.get(op):
+        if seen:
             arrays["reach"] = np.maximum(-seen.low, seen.high).clip(1e-6).repeat(repeats)
         tensors.put(op, view.each(Depthwise, _size(op), op.layer, {"window": window}, **arrays))
 

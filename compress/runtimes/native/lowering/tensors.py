@@ -49,8 +49,8 @@ def map_size(shape: tuple[int, ...], axis: int) -> Size:
 class Tensors:
     """A tensor is held as a view of whole channels along one of its axes, or else as addresses."""
 
-    def __init__(self, statistics: dict[Op, Statistics]) -> None:
-        self.statistics, self.space = statistics, AddressSpace()
+    def __init__(self, statistics: dict[Op, Statistics], lanes: int) -> None:
+        self.statistics, self.lanes, self.space = statistics, lanes, AddressSpace()
         self._views: dict[Op, dict[int, View]] = {}  # by axis
         self._addresses: dict[Op, np.ndarray] = {}
 

@@ -57,12 +57,28 @@ class Statistics:
 
 @dataclass(frozen=True)
 class Part:
-    """What a convolution takes from one of its inputs."""
+    """What a convolution takes from one of its inputs.
+
+    In a layer of narrow groups, each *bundle* of outputs, which is whole vectors, takes only as many of `channels`.
+    """
 
     channels: np.ndarray  # in rising order
-    weight: np.ndarray  # outputs × kernel rows × kernel columns × `channels`
+    weight: np.ndarray  # outputs × kernel rows × kernel columns × `channels`, or those of the bundle
     statistics: Statistics | None = None  # of `channels`, if the layer is to be quantised
     scales: np.ndarray | None = None  # of its groups of weights, if the target pairs bytes
+    bundle: int = 0
+
+    def beside_weights(self, values: np.ndarray) -> np.ndarray:
+        """A value for each of `channels`, in a shape that broadcasts against `weight`."""
+        if not self.bundle:
+            return values
+        return values[bundled_inputs(len(values), self.bundle)][:, None, None]
+
+
+def bundled_inputs(channels: int, bundle: int) -> np.ndarray:
+    """The inputs that each output reads. The last bundle's are shifted inwards, so that none is partial."""
+    firsts = np.minimum(np.arange(channels) // bundle * bundle, channels - bundle)
+    return firsts[:, None] + np.arange(bundle)
 
 
 @dataclass(frozen=True)
@@ -114,6 +130,10 @@ class Conv(Node):
         return self.quantisation.run if self.quantisation else 1
 
     @property
+    def bundle(self) -> int:
+        return self.parts[0].bundle
+
+    @property
     def pairs_bytes(self) -> bool:
         return self.parts[0].scales is not None
 
@@ -143,12 +163,15 @@ class Conv(Node):
         return True
 
     def _run_starts(self) -> list[Indices]:
-        return [Indices(f"starts{number}", part.channels[:: self.run]) for number, part in enumerate(self.parts)]
+        return [
+            Indices(f"starts{number}", part.channels[: part.weight.shape[-1] : self.run])
+            for number, part in enumerate(self.parts)
+        ]
 
     def tile(self, layout: Layout) -> Tile:
         target, stage = layout.target, next(stage for stage in layout.kernel.stages if stage.anchor is self)
         rows = layout.strip_rows if stage is layout.kernel.stages[-1] else 1
-        vectors = target.padded(self.channels) // target.lanes
+        vectors = gcd(target.padded(self.channels), self.bundle) // target.lanes  # that one tile may span
         if target.lanes == 16 and any(map(_has_many_constants, stage.nodes)):
             target = replace(target, registers=target.registers - EPILOGUE_REGISTERS)
         region = rows, layout.size(self)[1]
@@ -162,7 +185,7 @@ class Conv(Node):
         return self.weight_bytes <= L1_WEIGHTS and not self._is_one_block
 
     def settings(self, layout: Layout) -> object:
-        return self.weight_bytes, [starts.settings() for starts in self._run_starts()]
+        return self.weight_bytes, self.bundle, [starts.settings() for starts in self._run_starts()]
 
     def constants(self, layout: Layout) -> Constants:
         packed, panel_width = {"bias": layout.per_channel(self.bias)}, self.tile(layout).vectors * layout.target.lanes
@@ -211,6 +234,9 @@ class Conv(Node):
         source, starts = self.inputs[number], self._run_starts()[number]
         last_start = pipeline.geometry(source)[0][0] - self.run
         first = starts.below(last_start + 1, pipeline, self, run)
+        if self.bundle:
+            panel_width = self.tile(pipeline.layout).vectors * pipeline.target.lanes
+            first += hl.min(panel * panel_width // self.bundle * self.bundle, self.channels - self.bundle)
         return pipeline.funcs[source][first + channel, self.window.tap(x, column, 1), self.window.tap(y, row, 0)]
 
     def _accumulate(self, pipeline: Pipeline, sums: hl.Func, number: int, runs: range, together: int) -> _Loop:
@@ -227,8 +253,8 @@ class Conv(Node):
         place, loaded = (in_load * self.run + in_run + zero, load, column, row), None
         if together > 1:
             loaded, indices = hl.Func("loaded"), (c, hl.Var(), hl.Var(), hl.Var())
-            loaded[*indices, x, y] = read(*indices)
-        value = read(*place) if loaded is None else loaded[*place, x, y]
+            loaded[*indices, x, y, panel] = read(*indices)
+        value = read(*place) if loaded is None else loaded[*place, x, y, panel]
         sums[c, x, y, panel] += self._product(
             value, pipeline.constants[self, f"weight{number}"][in_run, c, run, column, row, panel]
         )
@@ -238,7 +264,7 @@ class Conv(Node):
         """The `steps` are whole blocks or a last, shorter one: of runs or, if there is only one run, of columns."""
         names, together = (f"weight{number}", f"scales{number}"), min(len(steps), BLOCK)
         weight, scales = (pipeline.constants[self, name] for name in names)
-        has_one_run, (rows, columns) = len(self.parts[number].channels) == self.run, self.window.kernel
+        has_one_run, (rows, columns) = self.parts[number].weight.shape[-1] == self.run, self.window.kernel
 
         def operands(in_run: hl.Expr, step: hl.Var, column: hl.Var, row: hl.Var) -> tuple[hl.Expr, hl.Expr]:
             run, column = (0, step) if has_one_run else (step, column)

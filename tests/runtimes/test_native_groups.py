@@ -1,0 +1,40 @@
+"""Convolutions in narrow groups, which native runs as one kernel."""
+
+import shutil
+
+import pytest
+import torch
+from torch import nn
+
+pytest.importorskip("halide")
+
+from tests.helpers import error
+from tests.runtimes.test_native_winograd import compiled, run, run_on_arm
+
+TOLERANCES = {"fp32": 1e-5, "int8": 0.03}
+
+
+def check(group, groups, kernel, stride, side, precision, runner=run, **options):
+    channels = group * groups
+    grouped = nn.Conv2d(channels, channels, kernel, stride, kernel // 2, groups=groups)
+    model = nn.Sequential(nn.Conv2d(3, channels, 1), nn.Hardswish(), grouped, nn.ReLU(), nn.Conv2d(channels, 8, 1))
+    program, image = compiled(model, (3, side, side + 1), precision, **options), torch.randn(1, 3, side, side + 1) / 2
+    assert sum("2" in step.layers for step in program.steps) == 1
+    assert error(runner(program, image).ravel(), model(image).flatten()) < TOLERANCES[precision]
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize(
+    ("group", "groups", "kernel", "stride", "side", "threads"),
+    [(2, 13, 3, 1, 9, 1), (4, 9, 1, 1, 22, 2), (8, 13, 3, 2, 30, 2), (16, 11, 3, 1, 5, 2), (8, 60, 3, 1, 3, 2)],
+)
+def test_narrow_groups_are_one_kernel(group, groups, kernel, stride, side, threads, precision):
+    check(group, groups, kernel, stride, side, precision, threads=threads)
+
+
+@pytest.mark.skipif(
+    not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-gcc")), reason="needs Arm tools"
+)
+@pytest.mark.parametrize(("target", "precision"), [("arm64", "fp32"), ("arm64", "int8"), ("arm64-dotprod", "int8")])
+def test_on_arm(target, precision):
+    check(8, 5, 3, 1, 7, precision, run_on_arm, target=target)
