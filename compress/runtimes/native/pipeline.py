@@ -44,7 +44,8 @@ class Layout:
 
     @property
     def threads(self) -> int:
-        work = sum(node.macs + node.pixels * node.channels for node in self.kernel.nodes)
+        """A byte of weights takes about as long to come from memory as a multiply-add takes."""
+        work = sum(node.macs + node.weight_bytes + node.pixels * node.channels for node in self.kernel.nodes)
         in_integers = any(node.dtype != FLOAT for node in (*self.kernel.inputs, *self.kernel.nodes))
         return self.most_threads if work > PARALLEL_MACS * (self.target.dot if in_integers else 1) else 1
 

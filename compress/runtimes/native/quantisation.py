@@ -35,7 +35,7 @@ from compress.runtimes.native.targets import Target
 
 LEVELS, LARGEST_WEIGHT, LARGEST_BIAS = 255, 127, 2**28
 CEILINGS = {"relu": np.inf, "relu6": 6.0}  # of the activations whose work the limits of a grid can do
-type Dense = Conv | IntegerWinograd
+Dense = Conv | IntegerWinograd
 
 
 def _floats(values: ArrayLike) -> np.ndarray:

@@ -22,7 +22,7 @@ The weights are packed in the order that those loops read them:
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import ceil, gcd
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import halide as hl
 import numpy as np
@@ -54,7 +54,7 @@ class Points:
         denominators = [[np.prod([point - other for other in points if other != point])] for point in points]
         return np.vstack([np.vander(points, 3, increasing=True) / denominators, [0, 0, 1]])
 
-    def patch_transform[T: (hl.Expr, np.ndarray)](self, d: Sequence[T]) -> list[T]:
+    def patch_transform(self, d: Sequence[Any]) -> list[Any]:
         """Bᵀ d. Each row of Bᵀ holds the coefficients of the polynomial whose roots are the other finite points."""
         if len(d) == 4:
             return [d[2] - d[0], d[2] + d[1], d[2] - d[1], d[3] - d[1]]
