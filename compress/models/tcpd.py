@@ -16,6 +16,7 @@ from compress.errors import UserError
 from compress.models import zoos
 
 FORMS = ("full", "no-ffm", "no-bsm")
+SIDE_STEP = 32  # the backbone's stride, which must divide each side of the input
 PRIOR = 0.01  # the score that an untrained map starts at, so that the background does not swamp the focal loss
 
 
@@ -114,8 +115,10 @@ def build(
     shufflenet: str, widths: tuple[int, int], classes: int | None, size: Size | None, form: str, pretrained: bool
 ) -> tuple[nn.Module, Preprocess]:
     size = size or (384, 384)
-    if size[0] % 32 or size[1] % 32:
-        near = "x".join(str(max(32, round(side / 32) * 32)) for side in size)
-        raise UserError(f"TCPD needs sides that are multiples of 32, not {size[0]}x{size[1]}. Try --size {near}.")
+    if size[0] % SIDE_STEP or size[1] % SIDE_STEP:
+        near = "x".join(str(SIDE_STEP * max(1, round(side / SIDE_STEP))) for side in size)
+        raise UserError(
+            f"TCPD needs sides that are multiples of {SIDE_STEP}, not {size[0]}x{size[1]}. Try --size {near}."
+        )
     backbone, _ = zoos.from_torchvision(shufflenet, None, size, pretrained)
     return TCPD(backbone, widths, classes or 5, form), Preprocess(size=size, fit="letterbox", padding="edge")

@@ -16,8 +16,10 @@ from compress.data.dataset import Dataset
 from compress.errors import UserError
 from compress.files import check_free, staged, validate
 from compress.measure.corpus import Corpus
+from compress.methods.edits.resize import takes_batches_of
 from compress.store import folder, versioned
 from compress.store.results import Percentage
+from compress.tasks.base import Task
 from compress.tasks.imitate import unless_worse
 from compress.tasks.recipes import Recipe
 from compress.training import cluster
@@ -105,7 +107,15 @@ def keep_conventions(model: nn.Module, dataset: Dataset, path: Path) -> None:
 
 def can_teach(parent: nn.Module, options: dict[str, Any]) -> bool:
     """Whether the model that these options make of `parent` has anything to learn from it."""
-    return bool(options) and not options.get("from_scratch") and card_of(parent).trained == "all"
+    card, methods = card_of(parent), (step.get("method", "") for step in options.get("steps", [options]))
+    if card.task == "detect" and any("resize" in method for method in methods):  # their maps would not line up
+        return False
+    return bool(options) and not options.get("from_scratch") and card.trained == "all"
+
+
+def _tasks(corpus: Corpus, model: nn.Module) -> tuple[Task, Task | None, Task]:
+    """Train, val and the held-out split, so that a damaged image is named now and not after the last epoch."""
+    return corpus.task(model, "train"), corpus.validation(model), corpus.task(model)
 
 
 @dataclass(frozen=True)
@@ -177,10 +187,13 @@ class TrainingRun:
     def _train(self, corpus: Corpus, path: Path) -> Trained:
         with cluster.agreed():
             checkpoint = Checkpoint(checkpoint_path(path), self._settings(corpus))
-            train, validation = corpus.task(self.parent, "train"), corpus.validation(self.parent)
-            held_out = corpus.task(self.parent)  # a damaged image is named now, and not after the last epoch
+            train, validation, held_out = _tasks(corpus, self.parent)
             torch.manual_seed(self.seed)
             model = self.prepare(self.parent)
+            if not takes_batches_of(model, self.parent):
+                if self.teacher is not None:
+                    raise UserError("A resized detector learns from labels alone. Give it boxes, and no --teacher.")
+                train, validation, held_out = _tasks(corpus, model)
             start = held_out.headline(held_out.predict(model)) if card_of(model).trained == "all" else None
         inherited = self.teacher is self.parent and start is not None
         with contextlib.ExitStack() as guard:

@@ -30,12 +30,20 @@ def test_a_resized_model_records_its_size_and_still_takes_the_former_one():
         assert model(X).equal(small(F.interpolate(X, (12, 12), mode="bilinear")))
 
 
-@pytest.mark.parametrize("name", ["tcpd", "flat"])
+@pytest.mark.parametrize("name", ["map", "flat"])
 def test_resize_refuses_outputs_or_layers_that_depend_on_the_size(name):
     flat = nn.Sequential(ConvUnit(3, 4), nn.Flatten(), nn.Linear(4 * 128 * 128, 2))
-    model = compress.create("tcpd", 2, 128) if name == "tcpd" else flat
-    with pytest.raises(compress.UserError, match="what they mean" if name == "tcpd" else "96×96"):
+    model = ConvUnit(3, 4) if name == "map" else flat
+    with pytest.raises(compress.UserError, match="what they mean" if name == "map" else "96×96"):
         compress.swap(model, "resize", torch.zeros(1, 3, 128, 128))
+
+
+def test_a_resized_detector_keeps_whole_strides_and_never_reduces_a_batch():
+    model, x = compress.create("tcpd", 2, (128, 160)).eval(), torch.randn(1, 3, 128, 160)
+    compress.save(compress.swap(model, "resize", x, calibration=[x]), "small")
+    small = compress.load("small")
+    assert card_of(small).preprocess.size == (96, 128)
+    torch.testing.assert_close(small(x), model(x))
 
 
 def test_residual_blocks_are_found_in_each_usual_form():

@@ -6,11 +6,16 @@ from typing import Any, Literal
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from compress.card import Edit, Side, Size, card_of, update_card
+from compress.card import Edit, Side, Size, card_of, preprocess_of, update_card
 
 
 def reduced(images: Tensor, size: Size) -> Tensor:
     return F.interpolate(images, size, mode="bilinear", align_corners=False)
+
+
+def takes_batches_of(model: nn.Module, parent: nn.Module) -> bool:
+    """A resized detector does not: its maps and its boxes are smaller too."""
+    return card_of(model).task != "detect" or preprocess_of(model).size == preprocess_of(parent).size
 
 
 @dataclass(frozen=True)
@@ -27,15 +32,17 @@ class _Reduce:
 class Resize(Edit):
     """The model's input size becomes `after`.
 
-    It reduces a batch of the size `before` by itself, so the loaders of the model that it came from still serve it.
+    If it `reduces` a batch of the size `before` by itself, the loaders of the model that it came from still serve it.
     """
 
     edit: Literal["resize"] = "resize"
     layer: Literal[""] = ""
     before: tuple[Side, Side]
     after: tuple[Side, Side]
+    reduces: bool = True
 
     def apply(self, model: nn.Module) -> None:
-        model.register_forward_pre_hook(_Reduce(self.before, self.after))
+        if self.reduces:
+            model.register_forward_pre_hook(_Reduce(self.before, self.after))
         if preprocess := card_of(model).preprocess:
             update_card(model, preprocess=preprocess.model_copy(update={"size": self.after}))

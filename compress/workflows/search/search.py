@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import islice
 
 from torch import nn
 
@@ -16,7 +17,7 @@ from compress.methods.plan import Plan, Step, apply_plan
 from compress.runtimes import RUNTIMES
 from compress.workflows.search import costs
 from compress.workflows.search.allowance import Allowance, Judgement
-from compress.workflows.search.climb import WORTH_TRYING, Climb
+from compress.workflows.search.climb import AIMED_ROUND, WORTH_TRYING, Climb
 from compress.workflows.search.goal import Goal
 from compress.workflows.search.journal import Journal
 from compress.workflows.search.meter import Cost, Meter
@@ -73,6 +74,18 @@ def check_reach(goal: Goal, meter: Meter, precision: str) -> None:
 
 
 @dataclass
+class _Parent:
+    """What plans are made from, and learn from: the original, or a detector that was trained at a smaller size."""
+
+    subject: Subject
+    steps: list[Step]  # that made it
+
+    @cached_property
+    def survey(self) -> Survey:
+        return Survey(self.subject.original, self.subject.images(), self.subject.damage)
+
+
+@dataclass
 class Search:
     subject: Subject
     goal: Goal
@@ -82,24 +95,26 @@ class Search:
     exact_epochs: bool = False  # for a goal of speed: train once, for all of the subject's epochs
     trials: list[Trial] = field(default_factory=list)  # the original first, then the latest of each plan
 
-    @cached_property
-    def _survey(self) -> Survey:
-        return Survey(self.subject.original, self.subject.images(), self.subject.damage)
+    def __post_init__(self) -> None:
+        self._parent = _Parent(self.subject, [])
 
     def _forecasts(self, precision: str) -> list[Forecast]:
-        def survey() -> list[Forecast]:
+        def judge_changes() -> list[Forecast]:
             say("Judging each change that could be made")
+            survey = self._parent.survey
             if self.goal.max_macs:
-                return self._survey.forecasts(costs.CostModel.fitted(self._survey.graph, costs.MACS))
+                return survey.forecasts(costs.CostModel.fitted(survey.graph, costs.MACS))
             prices = (costs.NATIVE if self.meter.runtime == "native" else costs.OTHER_RUNTIMES)[precision]
-            profile = self.meter.profile(precision)
-            return self._survey.forecasts(costs.CostModel.fitted(self._survey.graph, prices, profile))
+            profile = self.meter.profile(survey.model, precision)
+            return survey.forecasts(costs.CostModel.fitted(survey.graph, prices, profile))
 
-        return self.journal.fact(f"forecasts-{'macs' if self.goal.max_macs else precision}", list[Forecast], survey)
+        name = f"{_digest(self._parent.steps)}-forecasts-{'macs' if self.goal.max_macs else precision}"
+        return self.journal.fact(name, list[Forecast], judge_changes)
 
     def _judge(self, name: str, model: nn.Module, precision: str) -> Judgement:
         def judge() -> Judgement:
-            return self.subject.judge(model, self.meter.compiled(model, precision) if precision == "int8" else None)
+            compiled = self.meter.compiled(model, precision) if precision == "int8" else None
+            return self._parent.subject.judge(model, compiled)
 
         return self.journal.fact(f"{name}-{precision}-judgement", Judgement, judge)
 
@@ -110,15 +125,16 @@ class Search:
         return sorted({math.ceil(most * end) for end in ROUND_ENDS})
 
     def _trained(self, model: nn.Module, name: str, title: str, epochs: int, round_number: int) -> nn.Module:
-        self.subject.train(model, epochs, round_number, title, self.journal.path / f"{name}.checkpoint")
+        self._parent.subject.train(model, epochs, round_number, title, self.journal.path / f"{name}.checkpoint")
         return model
 
-    def _rounds(self, steps: list[Step], precision: str) -> Iterator[Trial]:
+    def _rounds(self, changes: list[Step], precision: str) -> Iterator[Trial]:
         """Train a plan for as long as the caller asks for more, and it pays."""
+        steps, survey = [*self._parent.steps, *changes], self._parent.survey
         place, done, before = len(self.trials), 0, math.inf
         title = f"Plan {sum(bool(trial.steps) for trial in self.trials) + 1}"
         say(f"{title}: {summary(steps)}")
-        model = self.journal.made_once(_digest(steps), lambda: self._survey.build(steps, self._survey.images))
+        model = self.journal.made_once(_digest(steps), lambda: survey.build(changes, survey.images))
         for number, epochs in enumerate(self._round_ends()):
             name = f"{_digest(steps)}-{done}-{epochs}"
             model = self.journal.model(name, partial(self._trained, model, name, title, epochs - done, number))
@@ -127,7 +143,8 @@ class Search:
             cost = self.journal.fact(f"{_digest(steps)}-{precision}-ms", Cost, timing)
             trial = Trial(steps=steps, epochs=done, precision=precision, judgement=judgement, cost=cost, stored_as=name)
             self.trials[place:] = [trial]
-            scores = f"val {self.subject.metric} {judgement.score:.1f}, divergence {judgement.divergence:.3f}"
+            scores = f"val {self.subject.metric} {judgement.score:.1f}"
+            scores += f", divergence {judgement.divergence:.3f}" if judgement.divergence else ""
             say(f"{title}: {cost.amount:.3g} ms ({1 / cost.share:.2f}×), {scores}")
             yield trial
             if judgement.divergence > PAYS * before:
@@ -147,7 +164,7 @@ class Search:
 
     def _draft_cost(self, steps: list[Step], precision: str) -> Cost:
         def measure() -> Cost:
-            model = self._survey.build(steps)
+            model = self._parent.survey.build(steps)
             return self.meter.count(model) if self.goal.max_macs else self.meter.time_draft(model, precision)
 
         return self.journal.fact(f"{_digest(steps)}-{'macs' if self.goal.max_macs else precision}", Cost, measure)
@@ -205,6 +222,30 @@ class Search:
             if allowance.admits(trial.judgement):
                 yield trial
 
+    def _smallest_input(self, allowance: Allowance, precision: str) -> Trial | None:
+        """Of those that must be trained to be judged. It leaves half of the budget for other changes."""
+
+        def is_harmless(trial: Trial) -> bool:
+            loss = allowance.original.score - trial.judgement.score
+            return allowance.admits(trial.judgement) and loss <= allowance.max_loss / 2
+
+        smallest = None
+        for step in self.subject.sizes_to_train():
+            rounds = islice(self._rounds([step], precision), AIMED_ROUND + 1)
+            if not (harmless := next(filter(is_harmless, rounds), None)):
+                break
+            smallest = harmless
+        return smallest
+
+    def _adopt(self, trial: Trial, allowance: Allowance) -> Allowance:
+        """Make `trial` the parent of later plans, which get what it has left of the budget."""
+        assert trial.stored_as
+        model = self.journal.load(trial.stored_as)
+        judgement = self._judge(trial.stored_as, model, "fp32")
+        self._parent = _Parent(self.subject.starting_from(model), trial.steps)
+        spent = max(0.0, allowance.original.score - judgement.score)
+        return Allowance(judgement, max(0.0, allowance.max_loss - spent))
+
     def _for_accuracy(self, max_loss: float) -> Trial:
         self.trials.append(original := self._original("fp32"))
         allowance, precision = Allowance(original.judgement, max_loss), self.precision or "fp32"
@@ -216,7 +257,9 @@ class Search:
             if int8.cost.share < WORTH_TRYING and not allowance.rules_out(int8.judgement):
                 precision = "int8"
         scale = int8.cost.share if int8 and precision == "int8" else 1.0
-        within += [(scale * trial.cost.share, trial) for trial in self._climb(allowance, precision)]
+        smaller = self._smallest_input(allowance, precision)
+        left = self._adopt(smaller, allowance) if smaller else allowance
+        within += [(scale * trial.cost.share, trial) for trial in (smaller, *self._climb(left, precision)) if trial]
         if int8 and allowance.admits(int8.judgement):
             within.append((int8.cost.share, int8))
         return min(within, key=lambda pair: pair[0])[1]

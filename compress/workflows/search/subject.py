@@ -4,19 +4,22 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from compress import runtimes
-from compress.card import preprocess_of
+from compress.card import card_of, preprocess_of
 from compress.errors import UserError
 from compress.measure.corpus import Corpus
 from compress.measure.entries import score_of
+from compress.methods.edits.resize import takes_batches_of
+from compress.methods.plan import Step
+from compress.methods.resize import detector_size
 from compress.outputs import leaves, map_leaves, rebuild
 from compress.store.results import METRICS
 from compress.tasks.base import BATCH_PIXELS, Forward, Task
@@ -28,6 +31,7 @@ from compress.workflows.single import TrainingConfig
 FEWEST_VAL, ENOUGH_VAL = 10, 50  # images: for any budget, and for one of a point or less
 WORTH_COMPILING = 2000  # images that the teacher will see
 LEAST_KEPT = 0.5  # of a resized model's divergence, once the jitter is taken off
+DETECTOR_SCALES = (0.75, 0.625, 0.5)
 DIVERGENCE_PIXELS = 1 << 24  # of the val images on which outputs are compared
 
 
@@ -83,6 +87,14 @@ class Subject(ABC):
     @abstractmethod
     def train(self, model: nn.Module, epochs: int, round_number: int, title: str, checkpoint: Path) -> None: ...
 
+    def sizes_to_train(self) -> list[Step]:
+        """Smaller inputs that only training can judge, the largest first."""
+        return []
+
+    def starting_from(self, model: nn.Module) -> Self:
+        """With `model` as the original, on the same data."""
+        raise NotImplementedError
+
     @cached_property
     def wanted(self) -> Any:
         return outputs_for(self.original, self.val_images(self.original))
@@ -95,6 +107,8 @@ class Subject(ABC):
 
     def judge(self, model: nn.Module, forward: Forward | None = None) -> Judgement:
         score, jackknife = self.score(model, forward or model)
+        if not takes_batches_of(model, self.original):  # so their outputs cannot be compared
+            return Judgement(score=score, jackknife=jackknife, divergence=0)
         divergence = self.damage(outputs_for(forward or model, self.val_images(model)), self.wanted)
         if preprocess_of(model).size != preprocess_of(self.original).size:
             # It samples the images at other places, and so cannot follow the original's jitter. That costs no accuracy.
@@ -129,6 +143,16 @@ class CorpusSubject(Subject):
                 f"images, and --max-loss {max_loss:g} needs {needed}. Add images, or search with --speedup."
             )
 
+    def sizes_to_train(self) -> list[Step]:
+        if card_of(self.original).task != "detect" or self.corpus.imitates(self.original):
+            return []
+        size = preprocess_of(self.original).size
+        scales = {detector_size(size, scale): scale for scale in DETECTOR_SCALES}
+        return [Step(layer="", method="resize", scale=scale) for smaller, scale in scales.items() if smaller != size]
+
+    def starting_from(self, model: nn.Module) -> Self:
+        return replace(self, original=model)
+
     def images(self) -> Tensor:
         return self.corpus.calibration(self.original)
 
@@ -147,7 +171,9 @@ class CorpusSubject(Subject):
     def train(self, model: nn.Module, epochs: int, round_number: int, title: str, checkpoint: Path) -> None:
         recipe = self.recipe.model_copy(update={"epochs": epochs})
         seed = 1000 * self.config.seed + round_number
-        teacher = self.original if self.config.distil else None
-        accelerate = on_native if epochs * len(self.task) >= WORTH_COMPILING else None
-        trainer = Trainer(model, self.task, recipe, seed=seed, teacher=teacher, inherited=True, accelerate=accelerate)
+        lines_up = takes_batches_of(model, self.original)
+        teacher = self.original if self.config.distil and lines_up else None
+        task = self.task if lines_up else self.corpus.task(model, "train")
+        accelerate = on_native if epochs * len(task) >= WORTH_COMPILING else None
+        trainer = Trainer(model, task, recipe, seed=seed, teacher=teacher, inherited=True, accelerate=accelerate)
         trainer.fit(resume=Checkpoint(checkpoint, {}), title=title)

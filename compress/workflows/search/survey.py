@@ -81,7 +81,8 @@ class Survey:
 
     def build(self, steps: list[Step], images: Tensor | None = None) -> nn.Module:
         """Refitted on `images`, if there are any."""
-        return apply_plan(self.editor.model, Plan(steps=steps), self.example, images, self.evidence)
+        evidence = self.evidence if any(step.method == "prune" for step in steps) else None
+        return apply_plan(self.editor.model, Plan(steps=steps), self.example, images, evidence)
 
     def _try(self, step: Step, refitted: bool = True) -> tuple[Graph, float] | None:
         """The changed model at its own size, and its damage. None if the model cannot take the step."""

@@ -1,5 +1,6 @@
 from itertools import pairwise
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -16,8 +17,15 @@ from compress.tasks import task_of
 from compress.training.loop import Trainer
 from compress.workflows.search import costs, on_data
 from compress.workflows.search.allowance import Allowance, Judgement
+from compress.workflows.search.goal import Goal
+from compress.workflows.search.journal import Journal
 from compress.workflows.search.meter import Cost, Meter
+from compress.workflows.search.search import Search
+from compress.workflows.search.subject import CorpusSubject
 from compress.workflows.search.survey import Survey
+from compress.workflows.single import TrainingConfig
+from compress.workflows.spec import Variant
+from compress.workflows.swap import Swap
 from tests.helpers import TINY, Residual, colours, mixed, samples
 from tests.weights import lively
 
@@ -174,3 +182,40 @@ def test_the_library_falls_back_to_the_original():
     assert found.score == 100 > max(each.score for each in found.passed)
     found.save("found")
     assert compress.load("found/passed/plan-1", base=TwoMaps())(images)["depth"].shape == (40, 1, 8, 8)
+
+
+@pytest.mark.parametrize(("harmless_from", "tried"), [(96, [96, 64]), (128, [96])])
+def test_a_detector_is_trained_at_smaller_sizes_until_one_harms_it(monkeypatch, harmless_from, tried):
+    """Its score here depends on its size alone, and nothing else can be changed."""
+    corpus, taught = Corpus("synthetic"), []
+    model = compress.create("tcpd-compressed", len(corpus.dataset.classes), 128).eval()
+    update_card(model, trained="all", class_names=tuple(corpus.dataset.classes))
+
+    def score(subject, model, forward):
+        return 80 - 5 * (card_of(model).preprocess.size[0] < harmless_from), []
+
+    def trainer(model, task, recipe, teacher, **_):
+        taught.append((task.pixels.preprocess.size[0], teacher))
+        return Mock()
+
+    monkeypatch.setattr(CorpusSubject, "score", score)
+    monkeypatch.setattr(Survey, "forecasts", lambda *_: [])
+    monkeypatch.setattr("compress.workflows.search.subject.Trainer", trainer)
+    corpus.dataset.splits = {name: samples[:8] for name, samples in corpus.dataset.splits.items()}
+    subject = CorpusSubject(model, corpus, TrainingConfig(changes={"epochs": 1}))
+    search = Search(subject, Goal(max_loss=2), Meter(subject, "torch", 1, Path()), Journal(Path("journal"), model))
+    assert card_of(search.model_of(search.run())).preprocess.size == (harmless_from, harmless_from)
+    assert taught == [(side, None) for side in tried]
+
+
+def test_a_resized_detector_learns_from_its_own_frames_and_no_teacher():
+    corpus = Corpus("synthetic")
+    corpus.dataset.splits = {name: samples[:8] for name, samples in corpus.dataset.splits.items()}
+    model = compress.create("tcpd-compressed", len(corpus.dataset.classes), 128)
+    update_card(model, trained="all", class_names=tuple(corpus.dataset.classes))
+    compress.save(model, "original")
+    swap, config = Swap(model, Variant(method="resize", scale=0.5), corpus), TrainingConfig(changes={"epochs": 1})
+    trained = swap.train(config, Path("small"))
+    assert card_of(trained.model).preprocess.size == (64, 64) and trained.training.facts()["distilled"] is False
+    with pytest.raises(compress.UserError, match="labels alone"):
+        swap.train(config.model_copy(update={"teacher": "original"}), Path("taught"))
