@@ -77,7 +77,7 @@ def train_model(
     recipe = training_config.recipe_for(corpus)
     run = TrainingRun(out.name, parent, prepare, recipe, training_config.seed, teacher, options or {})
     with cluster.joined():
-        return run.as_begun(read_training(out)).run(corpus, out)
+        return run.as_begun(read_training(out), training_config.changes).run(corpus, out)
 
 
 def before_and_after(

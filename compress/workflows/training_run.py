@@ -1,7 +1,7 @@
 """One training job, from its starting weights to a model folder. Run again, it continues, or is found to be done."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -129,12 +129,15 @@ class TrainingRun:
     options: dict[str, Any] = field(default_factory=dict)  # whatever else decides what `prepare` makes
     unrecorded: set[str] = field(default_factory=set)  # the recipe's settings that are newer than this work
 
-    def as_begun(self, training: Training | None) -> Self:
-        """Work that began before a setting existed goes on without it, and its record never gains it."""
+    def as_begun(self, training: Training | None, named: Collection[str]) -> Self:
+        """Work that began before a setting existed goes on without it, and its record never gains it.
+
+        Settings that the user has `named` stand, so that such work is refused.
+        """
         if not (training and training.settings):
             return self
         recorded = in_full(training.settings)
-        later = (type(self.recipe).model_fields.keys() - training.settings.keys()) & recorded.keys()
+        later = (type(self.recipe).model_fields.keys() - training.settings.keys() - set(named)) & recorded.keys()
         recipe = self.recipe.model_copy(update={name: recorded[name] for name in later})
         return replace(self, recipe=recipe, unrecorded=later)
 

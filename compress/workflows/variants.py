@@ -1,5 +1,6 @@
 """Training a study's variants, fairly: from the same model, on the same batches, for the same number of epochs."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -85,10 +86,10 @@ class Runner:
     def _begun(self, name: str) -> Training | None:
         return read_training(self.folder / name)
 
-    def _run(self, run: TrainingRun, name: str) -> Trained | None:
+    def _run(self, run: TrainingRun, name: str, own_settings: Iterable[str] = ()) -> Trained | None:
         if name in self.finished:
             return self.finished[name]
-        run = run.as_begun(self._earliest)
+        run = run.as_begun(self._earliest, {*self.study.training, *own_settings})
         if self.checking:
             with cluster.agreed():
                 trained = run.finished(self.corpus, self.folder / name)
@@ -202,7 +203,8 @@ class Runner:
                         raise other_work(self.folder / name, "other starting weights than this study would give it")
                     continue
                 run = self._training(variant, parent, seed)
-                if trained := self._baseline(run) if variant.title == BASELINE else self._run(run, name):
+                trained = self._baseline(run) if variant.title == BASELINE else self._run(run, name, variant.training)
+                if trained:
                     self.runs.setdefault(variant.title, []).append(trained)
 
     def rehearse(self) -> None:

@@ -207,6 +207,8 @@ def test_a_detector_begun_before_the_settings_for_crowds_goes_on_without_them(cl
         del record["settings"][name]
     path.write_text(json.dumps(record))
     assert cli(*command)["history"] == record["history"]
+    monkeypatch.setattr("compress.commands.groups.TrainingOptions.changes", lambda _: {"balance": 1})
+    assert "balance was 0.0 and is now 1.0" in refused(cli, *command)
 
 
 def test_such_a_detector_is_found_done_once_it_has_been_continued(cli, monkeypatch):
