@@ -18,7 +18,7 @@ AIMED_ROUND = 1  # by the end of which a plan should be within the budget. Any l
 FIRST_DAMAGE = 0.36  # of the first plan, which is quick to train and loses enough to show on a small val split
 DAMAGE_EXPONENT = 0.75  # training makes up for more of a larger damage
 HOPE = 1.15  # a plan is given up when it is heading for this many times the divergence that is allowed
-AIM = 0.9  # after a miss, the next plan is aimed at this share of it
+AIM = 0.8  # the next plan is aimed at this share of it, since a near miss costs the last and longest round
 
 
 @dataclass
@@ -63,7 +63,7 @@ class Climb:
             self.left = []
             return
         within = self.allowance.admits(trial.judgement)
-        aim = self.allowance.divergence_allowed(trial.judgement) * (1 if within else AIM)
+        aim = self.allowance.divergence_allowed(trial.judgement) * AIM
         reached = self._divergence_after(min(AIMED_ROUND, len(self.round_ends) - 1), trial)
         self.damage = forecast.damage * (aim / max(reached, 1e-9)) ** (1 / DAMAGE_EXPONENT)
         if not within:

@@ -73,11 +73,11 @@ class Meter:
         before, after = (count(each, example_for(each)).macs for each in (self.subject.original, model))
         return Cost(share=after / before, at_most=after / before, original=before)
 
-    def profile(self, model: nn.Module, precision: str) -> list[Layer]:
-        """Of its kernels. Only native has one."""
+    def profile(self, precision: str) -> list[Layer]:
+        """Of the original's kernels. Only native has one."""
         if self.runtime != "native":
             return []
         from compress.runtimes.native.profile import profile
 
         with hushed():
-            return profile(self._job(model, precision), precision)
+            return profile(self._job(self.subject.original, precision), precision)

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import islice
 
 from torch import nn
 
@@ -74,18 +73,6 @@ def check_reach(goal: Goal, meter: Meter, precision: str) -> None:
 
 
 @dataclass
-class _Parent:
-    """What plans are made from, and learn from: the original, or a detector that was trained at a smaller size."""
-
-    subject: Subject
-    steps: list[Step]  # that made it
-
-    @cached_property
-    def survey(self) -> Survey:
-        return Survey(self.subject.original, self.subject.images(), self.subject.damage)
-
-
-@dataclass
 class Search:
     subject: Subject
     goal: Goal
@@ -95,26 +82,24 @@ class Search:
     exact_epochs: bool = False  # for a goal of speed: train once, for all of the subject's epochs
     trials: list[Trial] = field(default_factory=list)  # the original first, then the latest of each plan
 
-    def __post_init__(self) -> None:
-        self._parent = _Parent(self.subject, [])
+    @cached_property
+    def _survey(self) -> Survey:
+        return Survey(self.subject.original, self.subject.images(), self.subject.damage)
 
     def _forecasts(self, precision: str) -> list[Forecast]:
-        def judge_changes() -> list[Forecast]:
+        def survey() -> list[Forecast]:
             say("Judging each change that could be made")
-            survey = self._parent.survey
             if self.goal.max_macs:
-                return survey.forecasts(costs.CostModel.fitted(survey.graph, costs.MACS))
+                return self._survey.forecasts(costs.CostModel.fitted(self._survey.graph, costs.MACS))
             prices = (costs.NATIVE if self.meter.runtime == "native" else costs.OTHER_RUNTIMES)[precision]
-            profile = self.meter.profile(survey.model, precision)
-            return survey.forecasts(costs.CostModel.fitted(survey.graph, prices, profile))
+            profile = self.meter.profile(precision)
+            return self._survey.forecasts(costs.CostModel.fitted(self._survey.graph, prices, profile))
 
-        name = f"{_digest(self._parent.steps)}-forecasts-{'macs' if self.goal.max_macs else precision}"
-        return self.journal.fact(name, list[Forecast], judge_changes)
+        return self.journal.fact(f"forecasts-{'macs' if self.goal.max_macs else precision}", list[Forecast], survey)
 
     def _judge(self, name: str, model: nn.Module, precision: str) -> Judgement:
         def judge() -> Judgement:
-            compiled = self.meter.compiled(model, precision) if precision == "int8" else None
-            return self._parent.subject.judge(model, compiled)
+            return self.subject.judge(model, self.meter.compiled(model, precision) if precision == "int8" else None)
 
         return self.journal.fact(f"{name}-{precision}-judgement", Judgement, judge)
 
@@ -125,16 +110,22 @@ class Search:
         return sorted({math.ceil(most * end) for end in ROUND_ENDS})
 
     def _trained(self, model: nn.Module, name: str, title: str, epochs: int, round_number: int) -> nn.Module:
-        self._parent.subject.train(model, epochs, round_number, title, self.journal.path / f"{name}.checkpoint")
+        self.subject.train(model, epochs, round_number, title, self.journal.path / f"{name}.checkpoint")
         return model
 
-    def _rounds(self, changes: list[Step], precision: str) -> Iterator[Trial]:
-        """Train a plan for as long as the caller asks for more, and it pays."""
-        steps, survey = [*self._parent.steps, *changes], self._parent.survey
+    def _built(self, steps: list[Step], parent: Trial | None) -> nn.Module:
+        if parent is None:
+            return self._survey.build(steps, self._survey.images)
+        model = self.model_of(parent)
+        update_card(model, methods=card_of(self.subject.original).methods)  # its steps and these are one plan
+        return apply_plan(model, Plan(steps=steps[len(parent.steps) :]), example_for(model))
+
+    def _rounds(self, steps: list[Step], precision: str, parent: Trial | None = None) -> Iterator[Trial]:
+        """Train a plan for as long as the caller asks for more, and it pays. It may go on from a trained `parent`."""
         place, done, before = len(self.trials), 0, math.inf
         title = f"Plan {sum(bool(trial.steps) for trial in self.trials) + 1}"
         say(f"{title}: {summary(steps)}")
-        model = self.journal.made_once(_digest(steps), lambda: survey.build(changes, survey.images))
+        model = self.journal.made_once(_digest(steps), partial(self._built, steps, parent))
         for number, epochs in enumerate(self._round_ends()):
             name = f"{_digest(steps)}-{done}-{epochs}"
             model = self.journal.model(name, partial(self._trained, model, name, title, epochs - done, number))
@@ -164,7 +155,7 @@ class Search:
 
     def _draft_cost(self, steps: list[Step], precision: str) -> Cost:
         def measure() -> Cost:
-            model = self._parent.survey.build(steps)
+            model = self._survey.build(steps)
             return self.meter.count(model) if self.goal.max_macs else self.meter.time_draft(model, precision)
 
         return self.journal.fact(f"{_digest(steps)}-{'macs' if self.goal.max_macs else precision}", Cost, measure)
@@ -222,29 +213,16 @@ class Search:
             if allowance.admits(trial.judgement):
                 yield trial
 
-    def _smallest_input(self, allowance: Allowance, precision: str) -> Trial | None:
-        """Of those that must be trained to be judged. It leaves half of the budget for other changes."""
-
-        def is_harmless(trial: Trial) -> bool:
-            loss = allowance.original.score - trial.judgement.score
-            return allowance.admits(trial.judgement) and loss <= allowance.max_loss / 2
-
-        smallest = None
+    def _smaller_inputs(self, parent: Trial, allowance: Allowance, precision: str) -> Iterator[Trial]:
+        """`parent` at each size that only training can judge, until one is not within the budget."""
         for step in self.subject.sizes_to_train():
-            rounds = islice(self._rounds([step], precision), AIMED_ROUND + 1)
-            if not (harmless := next(filter(is_harmless, rounds), None)):
-                break
-            smallest = harmless
-        return smallest
-
-    def _adopt(self, trial: Trial, allowance: Allowance) -> Allowance:
-        """Make `trial` the parent of later plans, which get what it has left of the budget."""
-        assert trial.stored_as
-        model = self.journal.load(trial.stored_as)
-        judgement = self._judge(trial.stored_as, model, "fp32")
-        self._parent = _Parent(self.subject.starting_from(model), trial.steps)
-        spent = max(0.0, allowance.original.score - judgement.score)
-        return Allowance(judgement, max(0.0, allowance.max_loss - spent))
+            for number, trial in enumerate(self._rounds([*parent.steps, step], precision, parent)):
+                loss = allowance.original.score - trial.judgement.score
+                if allowance.admits(trial.judgement) or (number >= AIMED_ROUND and loss > allowance.max_loss):
+                    break
+            if not allowance.admits(trial.judgement):
+                return
+            yield trial
 
     def _for_accuracy(self, max_loss: float) -> Trial:
         self.trials.append(original := self._original("fp32"))
@@ -257,9 +235,11 @@ class Search:
             if int8.cost.share < WORTH_TRYING and not allowance.rules_out(int8.judgement):
                 precision = "int8"
         scale = int8.cost.share if int8 and precision == "int8" else 1.0
-        smaller = self._smallest_input(allowance, precision)
-        left = self._adopt(smaller, allowance) if smaller else allowance
-        within += [(scale * trial.cost.share, trial) for trial in (smaller, *self._climb(left, precision)) if trial]
+        trained = list(self._climb(allowance, precision))
+        fastest = min(trained, key=lambda trial: trial.cost.share, default=original)
+        by_score_alone = Allowance(original.judgement, max_loss)
+        trained += self._smaller_inputs(fastest, by_score_alone, precision)
+        within += [(scale * trial.cost.share, trial) for trial in trained]
         if int8 and allowance.admits(int8.judgement):
             within.append((int8.cost.share, int8))
         return min(within, key=lambda pair: pair[0])[1]

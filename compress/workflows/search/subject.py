@@ -4,10 +4,10 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -91,10 +91,6 @@ class Subject(ABC):
         """Smaller inputs that only training can judge, the largest first."""
         return []
 
-    def starting_from(self, model: nn.Module) -> Self:
-        """With `model` as the original, on the same data."""
-        raise NotImplementedError
-
     @cached_property
     def wanted(self) -> Any:
         return outputs_for(self.original, self.val_images(self.original))
@@ -149,9 +145,6 @@ class CorpusSubject(Subject):
         size = preprocess_of(self.original).size
         scales = {detector_size(size, scale): scale for scale in DETECTOR_SCALES}
         return [Step(layer="", method="resize", scale=scale) for smaller, scale in scales.items() if smaller != size]
-
-    def starting_from(self, model: nn.Module) -> Self:
-        return replace(self, original=model)
 
     def images(self) -> Tensor:
         return self.corpus.calibration(self.original)

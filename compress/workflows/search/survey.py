@@ -81,8 +81,7 @@ class Survey:
 
     def build(self, steps: list[Step], images: Tensor | None = None) -> nn.Module:
         """Refitted on `images`, if there are any."""
-        evidence = self.evidence if any(step.method == "prune" for step in steps) else None
-        return apply_plan(self.editor.model, Plan(steps=steps), self.example, images, evidence)
+        return apply_plan(self.editor.model, Plan(steps=steps), self.example, images, self.evidence)
 
     def _try(self, step: Step, refitted: bool = True) -> tuple[Graph, float] | None:
         """The changed model at its own size, and its damage. None if the model cannot take the step."""
