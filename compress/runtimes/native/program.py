@@ -16,7 +16,7 @@ from compress.runtimes.native.fusion import Kernel, fuse
 from compress.runtimes.native.lowering import lower
 from compress.runtimes.native.lowering.decompositions import Decompositions
 from compress.runtimes.native.node import Node, Role
-from compress.runtimes.native.operators.convolution import Statistics
+from compress.runtimes.native.operators.parts import Statistics
 from compress.runtimes.native.pipeline import Layout
 from compress.runtimes.native.targets import CACHE_LINE, Target, resolve
 from compress.runtimes.native.winograd_pass import use_winograd

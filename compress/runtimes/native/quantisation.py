@@ -24,10 +24,11 @@ from compress.graph.trace import trace
 from compress.runtimes.native.lowering.decompositions import Decompositions
 from compress.runtimes.native.node import Node, Users, ordered, users_of
 from compress.runtimes.native.operators import byte_pairs
-from compress.runtimes.native.operators.convolution import Conv, Part, Quantisation, Statistics
+from compress.runtimes.native.operators.convolution import Conv, Quantisation
 from compress.runtimes.native.operators.copies import Remap
 from compress.runtimes.native.operators.elementwise import Affine, Quantise, Unary
 from compress.runtimes.native.operators.integer_winograd import IntegerWinograd
+from compress.runtimes.native.operators.parts import Part, Statistics
 from compress.runtimes.native.operators.resampling import ImageBytes, Pad, Upsample
 from compress.runtimes.native.operators.windows import MaxPool
 from compress.runtimes.native.passes import fold_affines

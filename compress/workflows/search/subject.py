@@ -144,7 +144,8 @@ class CorpusSubject(Subject):
             return []
         size = preprocess_of(self.original).size
         scales = {detector_size(size, scale): scale for scale in DETECTOR_SCALES}
-        return [Step(layer="", method="resize", scale=scale) for smaller, scale in scales.items() if smaller != size]
+        scales.pop(size, None)
+        return [Step.model_validate({"layer": "", "method": "resize", "scale": scale}) for scale in scales.values()]
 
     def images(self) -> Tensor:
         return self.corpus.calibration(self.original)

@@ -5,7 +5,7 @@ from compress.graph.trace import Graph
 from compress.runtimes.native.lowering import arithmetic, layers, moves
 from compress.runtimes.native.lowering.tensors import HANDLERS, Tensors, refusal
 from compress.runtimes.native.node import Node
-from compress.runtimes.native.operators.convolution import Statistics
+from compress.runtimes.native.operators.parts import Statistics
 
 __all__ = ["arithmetic", "layers", "lower", "moves"]  # importing the modules registers their handlers
 

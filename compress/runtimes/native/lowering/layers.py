@@ -9,8 +9,9 @@ from compress.runtimes.native.lowering.moves import is_absorbed
 from compress.runtimes.native.lowering.tensors import Tensors, as_array, handles
 from compress.runtimes.native.lowering.views import View
 from compress.runtimes.native.node import Size, Window
-from compress.runtimes.native.operators.convolution import Conv, Part, Statistics, bundled_inputs
+from compress.runtimes.native.operators.convolution import Conv
 from compress.runtimes.native.operators.elementwise import Affine, Binary, Constant
+from compress.runtimes.native.operators.parts import Part, Statistics, bundled_inputs
 from compress.runtimes.native.operators.resampling import Upsample
 from compress.runtimes.native.operators.windows import Depthwise, MaxPool
 

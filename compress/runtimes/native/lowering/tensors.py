@@ -12,8 +12,8 @@ from compress.runtimes.base import Unsupported
 from compress.runtimes.native.lowering.addresses import AddressSpace
 from compress.runtimes.native.lowering.views import MIN_COVER, View
 from compress.runtimes.native.node import Node, Size
-from compress.runtimes.native.operators.convolution import Statistics
 from compress.runtimes.native.operators.elementwise import Constant
+from compress.runtimes.native.operators.parts import Statistics
 
 Handler = Callable[["Tensors", Op], None]
 HANDLERS: dict[str, Handler] = {}

@@ -19,6 +19,7 @@ from compress.runtimes.native.node import FLOAT, Constants, Node, Role, Window
 from compress.runtimes.native.operators.byte_pairs import BLOCK, PairSums
 from compress.runtimes.native.operators.elementwise import PIECEWISE_LINEAR, Unary
 from compress.runtimes.native.operators.indices import Index, Indices
+from compress.runtimes.native.operators.parts import Part
 from compress.runtimes.native.operators.tiles import Tile, best_tile
 from compress.runtimes.native.pipeline import (
     HEAVY_BYTES,
@@ -41,44 +42,6 @@ L1_WEIGHTS = 12 << 10  # weights this small stay in the first-level cache, besid
 MOST_UNROLLED_TAPS = 7
 EPILOGUE_REGISTERS = 6  # for a polynomial's coefficients, which LLVM would keep at the cost of spilling the sums
 PREFETCHED_PIXELS = 400  # with more than this to share them, the wait for the weights hardly counts
-
-
-@dataclass(frozen=True)
-class Statistics:
-    """Of each channel of a tensor, on the calibration images."""
-
-    low: np.ndarray
-    high: np.ndarray
-    mean: np.ndarray
-
-    def of(self, channels: np.ndarray) -> "Statistics":
-        return Statistics(self.low[channels], self.high[channels], self.mean[channels])
-
-
-@dataclass(frozen=True)
-class Part:
-    """What a convolution takes from one of its inputs.
-
-    In a layer of narrow groups, each *bundle* of outputs, which is whole vectors, takes only as many of `channels`.
-    """
-
-    channels: np.ndarray  # in rising order
-    weight: np.ndarray  # outputs × kernel rows × kernel columns × `channels`, or those of the bundle
-    statistics: Statistics | None = None  # of `channels`, if the layer is to be quantised
-    scales: np.ndarray | None = None  # of its groups of weights, if the target pairs bytes
-    bundle: int = 0
-
-    def beside_weights(self, values: np.ndarray) -> np.ndarray:
-        """A value for each of `channels`, in a shape that broadcasts against `weight`."""
-        if not self.bundle:
-            return values
-        return values[bundled_inputs(len(values), self.bundle)][:, None, None]
-
-
-def bundled_inputs(channels: int, bundle: int) -> np.ndarray:
-    """The inputs that each output reads. The last bundle's are shifted inwards, so that none is partial."""
-    firsts = np.minimum(np.arange(channels) // bundle * bundle, channels - bundle)
-    return firsts[:, None] + np.arange(bundle)
 
 
 @dataclass(frozen=True)

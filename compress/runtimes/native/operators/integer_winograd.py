@@ -11,7 +11,8 @@ import halide as hl
 import numpy as np
 
 from compress.runtimes.native.node import FLOAT, Constants
-from compress.runtimes.native.operators.winograd import Points, Winograd, column, panel, row
+from compress.runtimes.native.operators.winograd import Winograd, column, panel, row
+from compress.runtimes.native.operators.winograd_points import Points
 from compress.runtimes.native.pipeline import Layout, Pipeline, c
 
 LEVELS, LARGEST_WEIGHT, LARGEST_SUM = 255, 2**15 - 1, 2**31 - 1
