@@ -32,6 +32,15 @@ def test_narrow_groups_are_one_kernel(group, groups, kernel, stride, side, threa
     check(group, groups, kernel, stride, side, precision, threads=threads)
 
 
+@pytest.mark.parametrize("precision", TOLERANCES)
+def test_narrow_groups_read_channels_that_lie_in_several_tensors(precision):
+    shuffled = nn.Conv2d(3, 64, 1), nn.Conv2d(64, 64, 1, groups=2), nn.ReLU(), nn.ChannelShuffle(2)
+    model, image = nn.Sequential(*shuffled, nn.Conv2d(64, 64, 3, groups=8)), torch.randn(1, 3, 9, 9) / 2
+    program = compiled(model, (3, 9, 9), precision)
+    assert sum("4" in step.layers and step.macs > 0 for step in program.steps) == 1
+    assert error(run(program, image).ravel(), model(image).flatten()) < TOLERANCES[precision]
+
+
 @pytest.mark.skipif(
     not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-gcc")), reason="needs Arm tools"
 )

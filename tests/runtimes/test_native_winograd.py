@@ -193,6 +193,17 @@ def test_a_layer_left_in_floats_feeds_integer_ones(groups):
     assert error(run(program, image), model(image)) < 0.05
 
 
+@pytest.mark.parametrize(
+    ("size", "window", "taps"),
+    [((1, 1), (3, 1, 1), 1), ((2, 1), (3, 1, 1), 3), ((2, 2), (3, 2, 1), 4), ((3, 9), (3, 1, 4, 4), 3)],
+)
+def test_taps_that_read_only_padding_cost_nothing(size, window, taps):
+    model, image = nn.Sequential(nn.Conv2d(3, 16, 1), nn.Conv2d(16, 16, *window)), torch.randn(1, 3, *size)
+    program, wanted = compiled(model, (3, *size)), model(image)
+    assert sum(step.macs for step in program.steps) == 16 * image.numel() + 16 * taps * wanted.numel()
+    assert error(run(program, image).ravel(), wanted.flatten()) < TOLERANCE
+
+
 class Gated(nn.Module):
     """Its epilogue reads a tensor of one pixel, a constant map, and the layer's own input."""
 
@@ -213,3 +224,9 @@ def test_an_epilogue_with_a_gate_and_a_constant(always):
 @pytest.mark.parametrize("size", [(3, 3), (3, 12), (12, 3)])
 def test_outputs_of_one_row_or_column(size, always):
     check(layer(20, 20, (0, 0, 0, 0)), (3, *size))
+
+
+def test_a_window_cropped_to_one_tap_still_reads_its_own_rows():
+    model = nn.Sequential(nn.Conv2d(3, 16, 1), nn.ZeroPad2d((0, 3, 0, 3)), nn.Conv2d(16, 16, 2, dilation=4))
+    image = torch.randn(1, 3, 3, 3)
+    assert error(run(compiled(model, (3, 3, 3)), image).ravel(), model(image).flatten()) < TOLERANCE

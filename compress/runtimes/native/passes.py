@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from compress.runtimes.native.node import Node, Users, ordered, users_of
 from compress.runtimes.native.operators.convolution import Conv
 from compress.runtimes.native.operators.elementwise import Affine
@@ -26,6 +28,26 @@ def fold_affines(outputs: list[Node]) -> None:
             substitute(source, node, users)
 
 
+def _taps_inside(conv: Conv, axis: int) -> range:
+    """From the first to the last tap with which some output reads the map, and not its padding."""
+    window, extent, last_output = conv.window, conv.inputs[0].size[axis], conv.size[axis] - 1
+    taps = range(window.kernel[axis])
+    too_early = sum(window.tap(last_output, tap, axis) < 0 for tap in taps)
+    first = min(too_early, window.padding[axis] // window.dilation[axis], taps[-1])  # so that no padding is negative
+    return range(first, max(first + 1, sum(window.tap(0, tap, axis) < extent for tap in taps)))
+
+
+def crop_dense_windows(outputs: list[Node]) -> None:
+    """On a map that is smaller than its window, some taps only ever read zeros."""
+    for conv in ordered(outputs):
+        if isinstance(conv, Conv):
+            rows, columns = taps = _taps_inside(conv, 0), _taps_inside(conv, 1)
+            window, kept = conv.window, np.s_[:, rows.start : rows.stop, columns.start : columns.stop]
+            top, left = (window.padding[axis] - taps[axis].start * window.dilation[axis] for axis in (0, 1))
+            conv.window = replace(window, kernel=(len(rows), len(columns)), padding=(top, left))
+            conv.parts = [replace(part, weight=part.weight[kept]) for part in conv.parts]
+
+
 def pad_dense_windows(outputs: list[Node]) -> None:
     """A dense convolution reads each value many times, so it gets a padded copy rather than bounds checks."""
     for conv in ordered(outputs):
@@ -33,7 +55,11 @@ def pad_dense_windows(outputs: list[Node]) -> None:
             continue
         window, (rows, columns) = conv.window, conv.inputs[0].size
         height, width = (window.span(outputs, axis) for axis, outputs in enumerate(conv.size))
-        if window.padding != (0, 0) or height > rows or width > columns:
+        is_cropped = not conv.needs_rows and (height, width) != (
+            rows,
+            columns,
+        )  # as one long row, they would not line up
+        if window.padding != (0, 0) or height > rows or width > columns or is_cropped:
             conv.inputs = [
                 Pad(
                     inputs=[source],

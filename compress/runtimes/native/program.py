@@ -103,6 +103,7 @@ def compile_program(job: Job, precision: str, float_layers: Collection[str] = ()
         statistics = {op: seen[op.number] for op in graph.ops if op.number in seen and op.layer not in float_layers}
     outputs = lower(graph, statistics, target.lanes)
     passes.fold_affines(outputs)
+    passes.crop_dense_windows(outputs)
     use_winograd(outputs, target)
     passes.pad_dense_windows(outputs)
     int8_layers = list(dict.fromkeys(conv.layer for conv in quantisation.quantise(outputs, target)))

@@ -44,17 +44,24 @@ def _bundled_groups(weight: np.ndarray, groups: int) -> Iterator[tuple[slice, ra
         yield rows, columns, np.tile(weight[rows], (1, count, 1, 1)) * diagonal[..., None, None]
 
 
-def _narrow_groups(source: View, weight: np.ndarray, seen: Statistics | None, lanes: int) -> Part | None:
-    """All groups as one part, if they line up with vectors of one node. A node for each would be mostly overhead."""
+def _has_narrow_groups(op: Op, lanes: int) -> bool:
+    """Such that whole vectors of outputs read just as many inputs. A node for each group would be mostly overhead."""
+    group = op.attrs["weight"].shape[1]
+    return WIDEST_VECTOR % group == 0 and max(group, lanes) < op.channels == group * op.attrs["groups"]
+
+
+def _narrow_groups(op: Op, source: View, window: Window, seen: Statistics | None, lanes: int) -> View:
+    weight, node = as_array(op.attrs["weight"]), source.places[0][0]
+    if node.planar or source != View.of(node):
+        node = source.gather(op.layer)
     channels, group = weight.shape[:2]
-    bundle, node = max(group, lanes), source.places[0][0]
-    lines_up = WIDEST_VECTOR % group == 0 and source == View.of(node) and not node.planar
-    if not (lines_up and bundle < channels == node.channels):
-        return None
+    bundle = max(group, lanes)
     inputs, own_group = bundled_inputs(channels, bundle), np.arange(channels)[:, None] // group
     filters = np.zeros((channels, bundle, *weight.shape[2:]), np.float32)
     filters[inputs // group == own_group] = weight.reshape(-1, *weight.shape[2:])
-    return Part(np.arange(channels), filters.transpose(0, 2, 3, 1), seen, bundle=bundle)
+    part = Part(np.arange(channels), filters.transpose(0, 2, 3, 1), seen, bundle=bundle)
+    shape, bias = (*_size(op), channels), as_array(op.attrs["bias"], channels)
+    return View.of(Conv(inputs=[node], shape=shape, layer=op.layer, window=window, parts=[part], bias=bias))
 
 
 def _dense(op: Op, source: View, size: Size, window: Window, weight: np.ndarray, seen: Statistics | None) -> View:
@@ -76,14 +83,12 @@ def _conv(tensors: Tensors, op: Op) -> None:
     weight = as_array(op.attrs["weight"])
     source, window = _window(op, weight.shape[2:])
     view = tensors.maps(source, op, compact=op.depthwise)
-    bias, seen = as_array(op.attrs["bias"], op.channels), tensors.statistics.get(op)
+    seen = tensors.statistics.get(op)
     if not op.depthwise:
-        if part := _narrow_groups(view, weight, seen, tensors.lanes):
-            shape = (*_size(op), op.channels)
-            conv = Conv(inputs=list(view.parts), shape=shape, layer=op.layer, window=window, parts=[part], bias=bias)
-            return tensors.put(op, View.of(conv))
+        if _has_narrow_groups(op, tensors.lanes):
+            return tensors.put(op, _narrow_groups(op, view, window, seen, tensors.lanes))
         return tensors.put(op, _dense(op, view, _size(op), window, weight, seen))
-    repeats = op.channels // source.shape[1]
+    repeats, bias = op.channels // source.shape[1], as_array(op.attrs["bias"], op.channels)
     view = view.select([channel // repeats for channel in range(op.channels)]).compact(op.layer)
     if window == Window() and view.size == _size(op):
         tensors.put(op, view.each(Affine, view.size, op.layer, {}, scale=weight.flatten(), shift=bias))
