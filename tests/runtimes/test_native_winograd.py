@@ -226,7 +226,10 @@ def test_outputs_of_one_row_or_column(size, always):
     check(layer(20, 20, (0, 0, 0, 0)), (3, *size))
 
 
-def test_a_window_cropped_to_one_tap_still_reads_its_own_rows():
-    model = nn.Sequential(nn.Conv2d(3, 16, 1), nn.ZeroPad2d((0, 3, 0, 3)), nn.Conv2d(16, 16, 2, dilation=4))
-    image = torch.randn(1, 3, 3, 3)
-    assert error(run(compiled(model, (3, 3, 3)), image).ravel(), model(image).flatten()) < TOLERANCE
+@pytest.mark.parametrize(
+    ("size", "padding", "kernel", "dilation"), [((3, 3), (0, 3, 0, 3), 2, 4), ((1, 7), (4, 4, 1, 1), (2, 5), 2)]
+)
+def test_a_window_that_is_cropped_to_one_tap_or_to_padding_alone(size, padding, kernel, dilation):
+    model = nn.Sequential(nn.Conv2d(3, 16, 1), nn.ZeroPad2d(padding), nn.Conv2d(16, 16, kernel, dilation=dilation))
+    image = torch.randn(1, 3, *size)
+    assert error(run(compiled(model, (3, *size)), image).ravel(), model(image).flatten()) < TOLERANCE

@@ -63,8 +63,9 @@ class Pad(Node):
             self._prefetch(pipeline, func)
             return
         pipeline.vectorise_channels(self, func)
-        left, width = self.padding[1], self.inputs[0].shape[1]
-        has_border, has_inside = left > 0 or self.shape[1] > width, min(width, self.shape[1] - left) > 1
+        (top, left), width = self.padding, self.inputs[0].shape[1]
+        has_border = left > 0 or self.shape[1] > width
+        has_inside = top < self.shape[0] and min(width, self.shape[1] - left) > 1
         if has_border and has_inside:  # Halide insists on finding both parts
             func.always_partition([x])
 
