@@ -123,10 +123,14 @@ class Detect(Task):
         if recipe.box_prior and len(self.extents):
             model.expect_boxes(self.extents.median(dim=0).values / centres.STRIDE)  # type: ignore[operator]
 
-    def _window(self, size: Size) -> Size:
+    def shrink_window(self, scale: float) -> None:
+        """For frames that have been scaled by so much, a window need show no more of the scene than it did before."""
+        self.window = self._window(self.pixels.preprocess.size, scale * MIN_WINDOW)
+
+    def _window(self, size: Size, least: float = MIN_WINDOW) -> Size:
         """Small objects are learnt as well from a quarter of the frame, at a quarter of the cost."""
         large = self.extents.amax(dim=1).quantile(0.9).item() if len(self.extents) else max(size)
-        height, width = (min(side, 32 * int(np.ceil(max(MIN_WINDOW, 2.5 * large) / 32))) for side in size)
+        height, width = (min(side, 32 * int(np.ceil(max(least, 2.5 * large) / 32))) for side in size)
         return height, width
 
     def _share_in_a_window(self) -> float:

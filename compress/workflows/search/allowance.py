@@ -71,6 +71,10 @@ class Allowance:
         loss, error = self._measured(judgement)
         return loss - error > self.max_loss + ROUNDING
 
+    def is_unresolved(self, judgement: Judgement) -> bool:
+        """Whether the standard error of its loss on val is more than the whole budget."""
+        return self._measured(judgement)[1] > self.max_loss
+
     def divergence_allowed(self, like: Judgement) -> float:
         """The most that would be admitted, of a model whose score is as lucky as this one's."""
         (loss, error), (rate, rate_error) = self._measured(like), self._rate()

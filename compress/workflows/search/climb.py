@@ -17,6 +17,7 @@ ENOUGH_EPOCHS = 0.5  # after which no other plan is then begun: over all plans, 
 AIMED_ROUND = 1  # by the end of which a plan should be within the budget. Any later one is for a near miss
 FIRST_DAMAGE = 0.36  # of the first plan, which is quick to train and loses enough to show on a small val split
 DAMAGE_EXPONENT = 0.75  # training makes up for more of a larger damage
+STILL_LEARNING = 2 / 3  # a round that leaves less of the divergence than this shows that the next will pay well
 HOPE = 1.15  # a plan is given up when it is heading for this many times the divergence that is allowed
 AIM = 0.8  # the next plan is aimed at this share of it, since a near miss costs the last and longest round
 
@@ -48,11 +49,18 @@ class Climb:
     def _is_no_faster(self, trial: Trial) -> bool:
         return self.best is not None and trial.cost.share >= self.best.cost.share
 
-    def needs_more(self, trial: Trial) -> bool:
-        """Take note of a round. True if the plan is outside the budget, and more training may bring it in."""
-        self.allowance.seen.append(trial.judgement)
-        if self._is_no_faster(trial) or self.allowance.admits(trial.judgement):
+    def _is_still_learning(self, trial: Trial) -> bool:
+        if trial.epochs == self.round_ends[0]:
             return False
+        return trial.judgement.divergence < STILL_LEARNING * self.allowance.seen[-2].divergence
+
+    def needs_more(self, trial: Trial) -> bool:
+        """Take note of a round. True if more training may bring the plan within the budget, or make that surer."""
+        self.allowance.seen.append(trial.judgement)
+        if self._is_no_faster(trial):
+            return False
+        if self.allowance.admits(trial.judgement):
+            return self._is_still_learning(trial) and self.allowance.is_unresolved(trial.judgement)
         hope = HOPE if trial.epochs in self.round_ends[:-2] else 1  # the last round is most of the work
         return self._divergence_after(-1, trial) <= hope * self.allowance.divergence_allowed(trial.judgement)
 

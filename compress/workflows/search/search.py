@@ -217,8 +217,8 @@ class Search:
         """`parent` at each size that only training can judge, until one is not within the budget."""
         for step in self.subject.sizes_to_train():
             for number, trial in enumerate(self._rounds([*parent.steps, step], precision, parent)):
-                loss = allowance.original.score - trial.judgement.score
-                if allowance.admits(trial.judgement) or (number >= AIMED_ROUND and loss > allowance.max_loss):
+                is_hopeless = number >= AIMED_ROUND and allowance.rules_out(trial.judgement)
+                if is_hopeless or allowance.admits(trial.judgement):
                     break
             if not allowance.admits(trial.judgement):
                 return

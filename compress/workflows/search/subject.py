@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from compress import runtimes
 from compress.card import card_of, preprocess_of
+from compress.data.resizing import letterbox_scale
 from compress.errors import UserError
 from compress.measure.corpus import Corpus
 from compress.measure.entries import score_of
@@ -23,6 +24,7 @@ from compress.methods.resize import detector_size
 from compress.outputs import leaves, map_leaves, rebuild
 from compress.store.results import METRICS
 from compress.tasks.base import BATCH_PIXELS, Forward, Task
+from compress.tasks.detect import Detect
 from compress.training.checkpoint import Checkpoint
 from compress.training.loop import Trainer
 from compress.workflows.search.allowance import Judgement
@@ -162,12 +164,18 @@ class CorpusSubject(Subject):
         score = score_of(forward, self._val(model))
         return score.value, score.jackknife
 
+    def _resized_task(self, detector: nn.Module) -> Task:
+        task = self.corpus.task(detector, "train")
+        assert isinstance(task, Detect)
+        task.shrink_window(letterbox_scale(preprocess_of(self.original).size, preprocess_of(detector).size))
+        return task
+
     def train(self, model: nn.Module, epochs: int, round_number: int, title: str, checkpoint: Path) -> None:
         recipe = self.recipe.model_copy(update={"epochs": epochs})
         seed = 1000 * self.config.seed + round_number
-        lines_up = takes_batches_of(model, self.original)
-        teacher = self.original if self.config.distil and lines_up else None
-        task = self.task if lines_up else self.corpus.task(model, "train")
+        task, teacher = self.task, self.original if self.config.distil else None
+        if not takes_batches_of(model, self.original):
+            task, teacher = self._resized_task(model), None
         accelerate = on_native if epochs * len(task) >= WORTH_COMPILING else None
         trainer = Trainer(model, task, recipe, seed=seed, teacher=teacher, inherited=True, accelerate=accelerate)
         trainer.fit(resume=Checkpoint(checkpoint, {}), title=title)

@@ -40,3 +40,14 @@ def test_hopeless_plans_are_given_up_after_their_first_round():
 def test_it_stops_when_a_cheaper_plan_turns_out_no_faster():
     climb, epochs = climbed(4, timed=lambda share: 0.5)
     assert epochs == [2, 2] and climb.best is climb.finished[0]
+
+
+@pytest.mark.parametrize(("error", "first", "goes_on"), [(3, 0.2, True), (3, 0.12, False), (0.5, 0.2, False)])
+def test_a_plan_that_val_cannot_vouch_for_trains_on_while_it_learns_fast(error, first, goes_on):
+    climb = Climb([], Allowance(Judgement(score=90, jackknife=[0, 0], divergence=0), 1.5), list(ENDS))
+    climb.allowance.seen.append(Judgement(score=80, jackknife=[error, -error], divergence=0.5))
+    for epochs, score, divergence in (2, 85, first), (10, 90, 0.1):
+        judgement = Judgement(score=score, jackknife=[error, -error], divergence=divergence)
+        cost = Cost(share=0.5, at_most=0.5, original=1)
+        more = climb.needs_more(Trial(steps=[], epochs=epochs, precision="fp32", judgement=judgement, cost=cost))
+    assert climb.allowance.admits(judgement) and more is goes_on
