@@ -41,7 +41,7 @@ def _detects(editor: Editor) -> bool:
 
 def _smaller_size(editor: Editor, scale: float) -> Size:
     *others, height, width = editor.example.shape
-    size = (_scaled(height, scale), _scaled(width, scale))
+    size = _scaled(height, scale), _scaled(width, scale)
     if _detects(editor):
         size = detector_size((height, width), scale)
     if size == (height, width):
@@ -63,9 +63,8 @@ def _smaller_size(editor: Editor, scale: float) -> Size:
 
 def _resize(editor: Editor, options: ResizeOptions) -> None:
     height, width = editor.example.shape[-2:]
-    editor.apply(
-        Resize(before=(height, width), after=_smaller_size(editor, options.scale), reduces=not _detects(editor))
-    )
+    size = _smaller_size(editor, options.scale)
+    editor.apply(Resize(before=(height, width), after=size, reduces=not _detects(editor)))
     if _detects(editor):  # only training teaches it the new sizes of its objects
         editor.lineage = {}
         return

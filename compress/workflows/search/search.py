@@ -132,7 +132,10 @@ class Search:
             judgement, done = self._judge(name, model, precision), epochs
             timing = partial(self.meter.time, model, precision)
             cost = self.journal.fact(f"{_digest(steps)}-{precision}-ms", Cost, timing)
-            trial = Trial(steps=steps, epochs=done, precision=precision, judgement=judgement, cost=cost, stored_as=name)
+            total = done + (parent.epochs if parent else 0)
+            trial = Trial(
+                steps=steps, epochs=total, precision=precision, judgement=judgement, cost=cost, stored_as=name
+            )
             self.trials[place:] = [trial]
             scores = f"val {self.subject.metric} {judgement.score:.1f}"
             scores += f", divergence {judgement.divergence:.3f}" if judgement.divergence else ""

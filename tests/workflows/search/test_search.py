@@ -214,7 +214,10 @@ def test_a_resized_detector_learns_from_its_own_frames_and_no_teacher():
     model = compress.create("tcpd-compressed", len(corpus.dataset.classes), 128)
     update_card(model, trained="all", class_names=tuple(corpus.dataset.classes))
     compress.save(model, "original")
-    swap, config = Swap(model, Variant(method="resize", scale=0.5), corpus), TrainingConfig(changes={"epochs": 1})
+    swap, config = (
+        Swap(model, Variant(method="resize+prune", scale=0.5, macs=0.7), corpus),
+        TrainingConfig(changes={"epochs": 1}),
+    )
     trained = swap.train(config, Path("small"))
     assert card_of(trained.model).preprocess.size == (64, 64) and trained.training.facts()["distilled"] is False
     with pytest.raises(compress.UserError, match="labels alone"):
