@@ -16,7 +16,7 @@ pytest.importorskip("halide")
 
 from compress.machine_code import runtime_object
 from compress.runtimes.base import Job
-from compress.runtimes.native import driver, winograd_pass
+from compress.runtimes.native import driver, passes, winograd_pass
 from compress.runtimes.native.build import bundle, runs_here
 from compress.runtimes.native.llvm_linker import link
 from compress.runtimes.native.operators import winograd, winograd_plan
@@ -108,6 +108,7 @@ def test_any_plan_suits_any_shape_and_padding(seed, always, monkeypatch):
         return random.Random(seed).choice([plan for plan in winograd_plan.plans(work) if plan.side == 2 + seed % 2 * 2])
 
     monkeypatch.setattr(winograd, "best_plan", any_plan)
+    monkeypatch.setattr(passes, "crop_dense_windows", lambda outputs: None)  # which can leave less than 3×3
     monkeypatch.setattr(winograd_plan, "PREFETCH_BYTES", draw.choice((0, winograd_plan.PREFETCH_BYTES)))
     target = draw.choice(("host", "x86-64-avx2"))
     model = layer(draw.choice((1, 2, 7, 16, 35, 70)), draw.randint(1, 100), padding)
