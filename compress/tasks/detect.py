@@ -15,6 +15,7 @@ from compress.data.dataset import Box, Sample
 from compress.data.resizing import letterbox_scale
 from compress.errors import UserError
 from compress.models.classes import BOX_CHANNELS
+from compress.models.tcpd import SIDE_STEP
 from compress.tasks import answers, average_precision, centre_losses, centres
 from compress.tasks.augment import Views, jitter, uniform
 from compress.tasks.base import BLOCKS, Scores, Task, relative_error
@@ -130,7 +131,7 @@ class Detect(Task):
     def _window(self, size: Size, least: float = MIN_WINDOW) -> Size:
         """Small objects are learnt as well from a quarter of the frame, at a quarter of the cost."""
         large = self.extents.amax(dim=1).quantile(0.9).item() if len(self.extents) else max(size)
-        height, width = (min(side, 32 * int(np.ceil(max(least, 2.5 * large) / 32))) for side in size)
+        height, width = (min(side, SIDE_STEP * math.ceil(max(least, 2.5 * large) / SIDE_STEP)) for side in size)
         return height, width
 
     def _share_in_a_window(self) -> float:

@@ -55,10 +55,8 @@ def pad_dense_windows(outputs: list[Node]) -> None:
             continue
         window, (rows, columns) = conv.window, conv.inputs[0].size
         height, width = (window.span(outputs, axis) for axis, outputs in enumerate(conv.size))
-        is_cropped = not conv.needs_rows and (height, width) != (
-            rows,
-            columns,
-        )  # as one long row, they would not line up
+        # A kernel without windows takes each map as one long row, so an input with rows to spare would not line up.
+        is_cropped = not conv.needs_rows and (height, width) != (rows, columns)
         if window.padding != (0, 0) or height > rows or width > columns or is_cropped:
             conv.inputs = [
                 Pad(

@@ -28,13 +28,13 @@ from compress.runtimes.native.operators.convolution import Conv, Quantisation
 from compress.runtimes.native.operators.copies import Remap
 from compress.runtimes.native.operators.elementwise import Affine, Quantise, Unary
 from compress.runtimes.native.operators.integer_winograd import IntegerWinograd
-from compress.runtimes.native.operators.parts import Part, Statistics
+from compress.runtimes.native.operators.parts import LEVELS, Part, Statistics
 from compress.runtimes.native.operators.resampling import ImageBytes, Pad, Upsample
 from compress.runtimes.native.operators.windows import MaxPool
 from compress.runtimes.native.passes import fold_affines
 from compress.runtimes.native.targets import Target
 
-LEVELS, LARGEST_WEIGHT, LARGEST_BIAS = 255, 127, 2**28
+LARGEST_WEIGHT, LARGEST_BIAS = 127, 2**28
 CEILINGS = {"relu": np.inf, "relu6": 6.0}  # of the activations whose work the limits of a grid can do
 Dense = Conv | IntegerWinograd
 
@@ -199,7 +199,7 @@ def _is_worth_rounding(conv: Dense, target: Target) -> bool:
 def quantise(outputs: list[Node], target: Target) -> list[Dense]:
     """In place: the convolutions that have statistics, and that it makes faster. Returns them."""
     nodes = ordered(outputs)
-    convs = [node for node in nodes if isinstance(node, Conv | IntegerWinograd) and node.parts[0].statistics]
+    convs = [node for node in nodes if isinstance(node, Dense) and node.parts[0].statistics]
     convs = [conv for conv in convs if _is_worth_rounding(conv, target)]
     users = users_of(nodes)
     origins = {source: _origin(source, convs, users) for conv in convs for source in conv.inputs}

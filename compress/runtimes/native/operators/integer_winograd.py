@@ -11,11 +11,12 @@ import halide as hl
 import numpy as np
 
 from compress.runtimes.native.node import FLOAT, Constants
+from compress.runtimes.native.operators.parts import LEVELS
 from compress.runtimes.native.operators.winograd import Winograd, column, panel, row
 from compress.runtimes.native.operators.winograd_points import Points
 from compress.runtimes.native.pipeline import Layout, Pipeline, c
 
-LEVELS, LARGEST_WEIGHT, LARGEST_SUM = 255, 2**15 - 1, 2**31 - 1
+LARGEST_WEIGHT, LARGEST_SUM = 2**15 - 1, 2**31 - 1
 
 
 @dataclass(eq=False, kw_only=True, repr=False)

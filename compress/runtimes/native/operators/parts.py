@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+LEVELS = 255  # the highest that a quantised activation takes, from 0
+
 
 @dataclass(frozen=True)
 class Statistics:
