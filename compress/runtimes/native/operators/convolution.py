@@ -39,6 +39,7 @@ from compress.runtimes.native.prefetch import Prefetch
 from compress.runtimes.native.targets import LINE_FLOATS
 
 L1_WEIGHTS = 12 << 10  # weights this small stay in the first-level cache, beside the pixels that stream past
+STREAMS = 4
 MOST_UNROLLED_TAPS = 7
 EPILOGUE_REGISTERS = 6  # for a polynomial's coefficients, which LLVM would keep at the cost of spilling the sums
 PREFETCHED_PIXELS = 400  # with more than this to share them, the wait for the weights hardly counts
@@ -206,12 +207,15 @@ class Conv(Node):
         loads, kernel = len(runs) // together, self.window.kernel
         domain = hl.RDom([(0, extent) for extent in (self.run, together, loads, kernel[1], kernel[0])])
         in_run, in_load, load, column, row = (domain[axis] for axis in range(5))
+        prefetches = self._prefetches(pipeline, f"weight{number}")
+        if prefetches and self.pixels == self.run == 1 and loads % STREAMS == 0:
+            # Memory sets the pace, and gives several parts of the panel at once faster than it gives the next panel.
+            load, prefetches = load % STREAMS * (loads // STREAMS) + load // STREAMS, []
 
         def read(channel: hl.Expr, load: hl.Expr, column: hl.Expr, row: hl.Expr) -> hl.Expr:
             return self._read(pipeline, number, runs.start + load * together, channel, column, row)
 
         run, tile = runs.start + load * together + in_load, self.tile(pipeline.layout)
-        prefetches = self._prefetches(pipeline, f"weight{number}")
         zero = sum(each.zero(run, column, row, x // tile.columns, y // tile.rows, panel) for each in prefetches)
         place, loaded = (in_load * self.run + in_run + zero, load, column, row), None
         if together > 1:
