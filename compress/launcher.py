@@ -32,6 +32,16 @@ class Outcome(NamedTuple):
     last_line: str  # of its standard error
 
 
+def start_module(
+    module: str, arguments: Iterable[object], environment: Mapping[str, str], **streams: object
+) -> subprocess.Popen[str]:
+    """`python -m module`, with this very copy of the package."""
+    paths = filter(None, (str(Path(__file__).absolute().parents[1]), os.environ.get("PYTHONPATH")))
+    variables = {**os.environ, **environment, "PYTHONPATH": os.pathsep.join(paths)}
+    command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
+    return subprocess.Popen(command, env=variables, text=True, **streams)  # type: ignore[call-overload]
+
+
 class Launcher:
     """For `python -m module`, one run at a time. The server ends on `close`, or once it has been idle for long, and
     the next run starts another. `imports` may grow between runs."""
@@ -44,16 +54,10 @@ class Launcher:
         self._server: subprocess.Popen[str] | None = None
         self._turn, self._timer = threading.RLock(), threading.Timer(0, self.close)
 
-    def _python(self, module: str, *arguments: str, **streams: object) -> subprocess.Popen[str]:
-        paths = filter(None, (str(Path(__file__).absolute().parents[1]), os.environ.get("PYTHONPATH")))
-        environment = {**os.environ, **self.environment, "PYTHONPATH": os.pathsep.join(paths)}
-        command = [sys.executable, "-P", "-m", module, *arguments]
-        return subprocess.Popen(command, env=environment, text=True, **streams)  # type: ignore[call-overload]
-
     def _spawned(self, arguments: Sequence[str], log: Path) -> int:
         with (
             log.open("w") as file,
-            self._python(self.module, *arguments, stdout=subprocess.DEVNULL, stderr=file) as run,
+            start_module(self.module, arguments, self.environment, stdout=subprocess.DEVNULL, stderr=file) as run,
         ):
             try:
                 return run.wait()
@@ -66,7 +70,7 @@ class Launcher:
             self.close()
         if self._server is None:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-            self._server = self._python(__name__, self.module, **pipes)
+            self._server = start_module(__name__, [self.module], self.environment, **pipes)
             atexit.register(self.close)
         server, answer = self._server, ""
         assert server.stdin and server.stdout

@@ -16,12 +16,14 @@ from torch import nn
 
 import compress
 from compress.blocks.layers import ACTIVATIONS, ConvUnit
+from compress.cache import is_cached
 from compress.machine import instruction_sets
 from compress.methods import PAPER_METHODS
 from compress.runtimes import build
 from compress.runtimes.base import Job
 from tests.dense_networks import UNet
 from tests.helpers import Residual, Shuffled, classifier, error, mixed, needs_native
+from tests.networks import tiny
 from tests.weights import lively
 
 pytestmark = needs_native
@@ -181,3 +183,25 @@ def test_ten_thousand_calls_do_not_grow_memory():
     for _ in range(10_000):
         run(x.numpy())
     assert resident() - before < 500_000
+
+
+def test_helpers_compile_the_kernels_that_the_caller_needs(monkeypatch, tmp_path):
+    def wait_for_a_helper(symbol, layout):
+        deadline = time.monotonic() + 120
+        while not is_cached(compiler.CACHE, symbol) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return read(symbol, layout)
+
+    from compress.runtimes.native import ahead, compiler
+
+    read = compiler.kernel_object
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr(ahead, "KERNELS_EACH", 1)
+    monkeypatch.setattr(compiler, "kernel_object", wait_for_a_helper)
+    monkeypatch.setattr(compiler, "Pipeline", None)  # so that this process can compile nothing
+    check(tiny(), torch.randn(1, 3, 16, 16))
+
+
+def test_a_heavy_classifier_on_one_pixel():
+    check(nn.Sequential(nn.Conv2d(3, 256, 4), nn.Flatten(), nn.Linear(256, 100)), torch.randn(1, 3, 4, 4))

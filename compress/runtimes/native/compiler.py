@@ -11,6 +11,8 @@ from compress.runtimes.native.node import Node
 from compress.runtimes.native.pipeline import Layout, Pipeline
 from compress.runtimes.native.strips import schedule
 
+CACHE = "kernels"
+
 
 def symbol(layout: Layout) -> str:
     """A name that depends on everything that the kernel's code does."""
@@ -46,4 +48,4 @@ def kernel_object(name: str, layout: Layout) -> bytes:
         else:
             pipeline.output.compile_to_object(path, pipeline.arguments, name, hl.Target(bare))
 
-    return team.joined(cached("kernels", name, emit))
+    return team.joined(cached(CACHE, name, emit))

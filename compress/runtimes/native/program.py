@@ -1,17 +1,20 @@
 """A whole network: its kernels' code, one block of weights, and a place in one arena for each tensor."""
 
+import contextlib
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import accumulate
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
 from torch import nn
 
+from compress.cache import is_cached
 from compress.console import progress
 from compress.graph.trace import trace
 from compress.runtimes.base import Job
-from compress.runtimes.native import compiler, fixed_point, passes, quantisation, team
+from compress.runtimes.native import ahead, compiler, fixed_point, passes, quantisation, team
 from compress.runtimes.native.fusion import Kernel, fuse
 from compress.runtimes.native.lowering import lower
 from compress.runtimes.native.lowering.decompositions import Decompositions
@@ -79,9 +82,8 @@ def _allocate(kernels: list[Kernel], outputs: list[Node], program: Program) -> d
     return places
 
 
-def _add_step(program: Program, kernel: Kernel, places: dict[Node, Place], threads: int) -> None:
-    layout = Layout(kernel, program.target, threads)
-    symbol = compiler.symbol(layout)
+def _add_step(program: Program, symbol: str, layout: Layout, places: dict[Node, Place]) -> None:
+    kernel = layout.kernel
     if symbol not in program.objects:
         program.objects[symbol] = compiler.kernel_object(symbol, layout)
     inputs, weights = [places[node] for node in kernel.inputs], map(program.add_weights, layout.constants.values())
@@ -90,6 +92,20 @@ def _add_step(program: Program, kernel: Kernel, places: dict[Node, Place], threa
     operators, macs = dict.fromkeys(node.kind for node in leads), sum(node.macs for node in kernel.nodes)
     arguments = [*inputs, *weights, places[kernel.output]]
     program.steps.append(KernelCall(symbol, arguments, tuple(layers), "+".join(operators), macs, layout.threads))
+
+
+def _add_steps(program: Program, outputs: list[Node], threads: int) -> None:
+    """From the first kernel that is not in the cache, as many cores share the work as PyTorch may use."""
+    kernels, helped = fuse(outputs), False
+    places = _allocate(kernels, outputs, program)
+    with contextlib.ExitStack() as helping:
+        for done, kernel in enumerate(progress(kernels, "Compiling kernels")):
+            layout = Layout(kernel, program.target, threads)
+            symbol = compiler.symbol(layout)
+            if not helped and not is_cached(compiler.CACHE, symbol):
+                helped, left = True, len(kernels) - done
+                helping.enter_context(ahead.helpers(outputs, program.target, threads, left, torch.get_num_threads()))
+            _add_step(program, symbol, layout, places)
 
 
 def compile_program(job: Job, precision: str, float_layers: Collection[str] = ()) -> Program:
@@ -109,10 +125,7 @@ def compile_program(job: Job, precision: str, float_layers: Collection[str] = ()
     int8_layers = list(dict.fromkeys(conv.layer for conv in quantisation.quantise(outputs, target)))
     fixed_point.narrow_depthwise(outputs, target)
     program = Program(target, tuple(job.example.shape[1:]), job.output_shapes, int8_layers)
-    kernels = fuse(outputs)
-    places = _allocate(kernels, outputs, program)
-    for kernel in progress(kernels, "Compiling kernels"):
-        _add_step(program, kernel, places, job.threads)
+    _add_steps(program, outputs, job.threads)
     if program.threaded:
         program.objects["team"] = team.team_object(target)
     return program
