@@ -17,6 +17,7 @@ from compress.graph.copying import copy_model
 from compress.graph.trace import check_runs, evaluating, example_like
 from compress.outputs import leaves
 
+LARGE_INPUT = 1 << 20  # values
 FVCORE_PIXELS = 2**20  # its tracer has to run the model for real, and keeps the activations
 FVCORE_PRODUCTS = ("conv", "linear", "addmm", "matmul", "mm", "bmm", "einsum")
 RELUS = ("relu", "hardtanh")  # ReLU6 is a hardtanh
@@ -69,12 +70,11 @@ def _analyse(forward: Callable[[Tensor], Any], example: Tensor) -> tuple[dict[st
     return {kind: total // len(example) for kind, total in totals.items()}, uncounted
 
 
-def without_activations[Counted](
-    counter: Callable[[nn.Module, Tensor], Counted], model: nn.Module, example: Tensor
-) -> Counted:
-    """Run `counter` on a copy on the meta device, where tensors have a shape and take no memory.
+def on_a_copy[Counted](counter: Callable[[nn.Module, Tensor], Counted], model: nn.Module, example: Tensor) -> Counted:
+    """A large input goes to the meta device, where tensors have a shape and take no memory.
 
-    A model that reads values, or makes tensors on a device of its own choice, has to run for real.
+    A small one runs for real, which is quicker and sees weights that share memory. So does a model that reads values,
+    or makes tensors on a device of its own choice.
     """
 
     def run_on(device: torch.device | str) -> Counted:
@@ -83,8 +83,9 @@ def without_activations[Counted](
             with evaluating(twin):
                 return counter(twin, example.to(device))
 
-    with contextlib.suppress(Exception):  # the real run reports whatever is a fault of the model itself
-        return run_on("meta")
+    if example.numel() > LARGE_INPUT:
+        with contextlib.suppress(Exception):  # the real run reports whatever is a fault of the model itself
+            return run_on("meta")
     return run_on(example.device)
 
 
@@ -104,7 +105,7 @@ def _count(model: Any, example: Tensor) -> tuple[int, dict[str, int], tuple[str,
 def count(model: nn.Module, example: Tensor) -> Counts:
     """Count `model` for one image of `example`'s size. The model is left exactly as it was."""
     params = sum(parameter.numel() for parameter in model.parameters())
-    return Counts(params, *without_activations(_count, model, example_like(model, example)))
+    return Counts(params, *on_a_copy(_count, model, example_like(model, example)))
 
 
 def _thop_macs(model: nn.Module, example: Tensor) -> int:
@@ -118,7 +119,7 @@ def _thop_macs(model: nn.Module, example: Tensor) -> int:
 
 def thop_macs(model: nn.Module, example: Tensor) -> int:
     """thop's count of the same layers. It sees only Conv2d and Linear modules, and not their subclasses."""
-    return without_activations(_thop_macs, model, example)
+    return on_a_copy(_thop_macs, model, example)
 
 
 class _TensorOutputs(nn.Module):

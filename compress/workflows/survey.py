@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from compress import runtimes
 from compress.card import card_of, example_for, preprocess_of
-from compress.graph.counts import fvcore_macs, thop_macs, without_activations
+from compress.graph.counts import fvcore_macs, on_a_copy, thop_macs
 from compress.graph.ops import Op
 from compress.graph.trace import trace
 from compress.graph.units import find_units
@@ -18,8 +18,6 @@ from compress.measure.latency import TimingConfig
 from compress.methods.edits import Replace
 from compress.runtimes.exported import counts_of
 from compress.store.results import Layer
-
-LARGE_INPUT = 1 << 22  # values. Smaller ones are traced for real, which also sees weights that share memory
 
 
 def totals(model: nn.Module) -> dict[str, Any]:
@@ -54,8 +52,7 @@ def headline(facts: dict[str, Any]) -> str:
 
 def layers(model: nn.Module) -> list[dict[str, Any]]:
     """Every convolution and linear layer. Dense 1×1s have a role, and a reason if they cannot be swapped."""
-    example = example_for(model)
-    return without_activations(_layers, model, example) if example.numel() > LARGE_INPUT else _layers(model, example)
+    return on_a_copy(_layers, model, example_for(model))
 
 
 def _kind(op: Op) -> str:
