@@ -35,7 +35,7 @@ from compress.tasks.recipes import Recipe
 from compress.training.checkpoint import Checkpoint
 from compress.training.loop import Trainer
 from compress.training.process import tune_for_training
-from compress.workflows.search.subject import on_native
+from compress.workflows.search.teaching import WORTH_QUANTISING, accelerator
 
 OURS = "search"
 TIMED_STEPS = 6
@@ -56,7 +56,8 @@ def assembled(original: nn.Module, pruning_ratio: float, scale: float) -> nn.Mod
 
 def trainer(model: nn.Module, original: nn.Module, corpus: Corpus, recipe: Recipe, features: bool = False) -> Trainer:
     task = corpus.task(original, "train")
-    return Trainer(model, task, recipe, teacher=original, inherited=features, accelerate=on_native)
+    accelerate = accelerator(WORTH_QUANTISING, corpus.quantisation_images(original), task.damage)
+    return Trainer(model, task, recipe, teacher=original, inherited=features, accelerate=accelerate)
 
 
 def step_seconds(model: nn.Module, original: nn.Module, corpus: Corpus, features: bool = False) -> float:

@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 import compress
@@ -5,7 +6,7 @@ from compress.card import card_of, update_card
 from compress.training.device import CPU
 from compress.training.features import Features
 from compress.training.teacher import Teacher
-from compress.workflows.search.subject import on_native
+from compress.workflows.search.teaching import WORTH_QUANTISING, accelerator, on_native
 from tests.helpers import TINY, Residual, classifier, error, needs_native
 from tests.weights import lively
 
@@ -49,3 +50,12 @@ def test_a_teacher_on_native_gives_the_same_outputs_and_features():
     (wanted, (wanted_map,)), (found, (found_map,)) = plain(images), fast(images)
     assert error(found, wanted) < 1e-4 and error(found_map, wanted_map) < 1e-4
     assert all(fast._compiled.values())
+
+
+@needs_native
+@pytest.mark.parametrize(("damage", "rounded"), [(0.0, True), (1.0, False)])
+def test_a_teacher_with_much_to_do_is_in_int8_if_that_is_harmless(damage, rounded):
+    parent, images = parent_and_images()
+    accelerate = accelerator(WORTH_QUANTISING, images.repeat(3, 1, 1, 1), lambda found, wanted: damage)
+    (wanted, _), (found, _) = (Teacher(parent, CPU, [], each)(images) for each in (None, accelerate))
+    assert error(found, wanted) < 0.1 and (error(found, wanted) > 1e-4) == rounded

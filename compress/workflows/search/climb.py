@@ -4,11 +4,12 @@ A plan that gets within the budget leads to a cheaper one, and one that will not
 """
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass, field
 
 from compress.workflows.search.allowance import Allowance
 from compress.workflows.search.solver import Forecast
-from compress.workflows.search.trial import ROUND_GAINS, Trial
+from compress.workflows.search.trial import ROUND_GAINS, STILL_LEARNING, Trial
 
 TRAINED_PLANS = 5
 WORTH_TRYING = 0.95  # the most that a plan may cost, of what the best so far does
@@ -17,7 +18,6 @@ ENOUGH_EPOCHS = 0.5  # after which no other plan is then begun: over all plans, 
 AIMED_ROUND = 1  # by the end of which a plan should be within the budget. Any later one is for a near miss
 FIRST_DAMAGE = 0.36  # of the first plan, which is quick to train and loses enough to show on a small val split
 DAMAGE_EXPONENT = 0.75  # training makes up for more of a larger damage
-STILL_LEARNING = 2 / 3  # a round that leaves less of the divergence than this shows that the next will pay well
 HOPE = 1.15  # a plan is given up when it is heading for this many times the divergence that is allowed
 AIM = 0.8  # the next plan is aimed at this share of it, since a near miss costs the last and longest round
 
@@ -44,7 +44,7 @@ class Climb:
     def _divergence_after(self, round_number: int, trial: Trial) -> float:
         """As expected from the round that `trial` has had, which may be earlier or later."""
         shares = [math.prod(ROUND_GAINS[:number]) for number in range(len(self.round_ends))]
-        return trial.judgement.divergence * shares[round_number] / shares[self.round_ends.index(trial.epochs)]
+        return trial.judgement.divergence * shares[round_number] / shares[bisect_left(self.round_ends, trial.epochs)]
 
     def _is_no_faster(self, trial: Trial) -> bool:
         return self.best is not None and trial.cost.share >= self.best.cost.share

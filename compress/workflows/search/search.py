@@ -23,7 +23,7 @@ from compress.workflows.search.meter import Cost, Meter
 from compress.workflows.search.solver import Forecast
 from compress.workflows.search.subject import Subject
 from compress.workflows.search.survey import Survey
-from compress.workflows.search.trial import PAYS, ROUND_ENDS, Trial
+from compress.workflows.search.trial import PAYS, ROUND_ENDS, Trial, end_of_round
 
 # Towards a goal of speed:
 TIMED_PLANS = 6
@@ -122,11 +122,12 @@ class Search:
 
     def _rounds(self, steps: list[Step], precision: str, parent: Trial | None = None) -> Iterator[Trial]:
         """Train a plan for as long as the caller asks for more, and it pays. It may go on from a trained `parent`."""
-        place, done, before = len(self.trials), 0, math.inf
+        place, done, divergences = len(self.trials), 0, list[float]()
         title = f"Plan {sum(bool(trial.steps) for trial in self.trials) + 1}"
         say(f"{title}: {summary(steps)}")
         model = self.journal.made_once(_digest(steps), partial(self._built, steps, parent))
-        for number, epochs in enumerate(self._round_ends()):
+        for number, planned in enumerate(self._round_ends()):
+            epochs = end_of_round(planned, done, divergences)
             name = f"{_digest(steps)}-{done}-{epochs}"
             model = self.journal.model(name, partial(self._trained, model, name, title, epochs - done, number))
             judgement, done = self._judge(name, model, precision), epochs
@@ -141,9 +142,9 @@ class Search:
             scores += f", divergence {judgement.divergence:.3f}" if judgement.divergence else ""
             say(f"{title}: {cost.amount:.3g} ms ({1 / cost.share:.2f}×), {scores}")
             yield trial
-            if judgement.divergence > PAYS * before:
+            if divergences and judgement.divergence > PAYS * divergences[-1]:
                 return
-            before = judgement.divergence
+            divergences.append(judgement.divergence)
 
     def _original(self, precision: str) -> Trial:
         """Its cost is against its own in fp32."""

@@ -3,7 +3,6 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compress import runtimes
 from compress.card import card_of, preprocess_of
 from compress.data.resizing import letterbox_scale
 from compress.errors import UserError
@@ -21,47 +19,25 @@ from compress.measure.entries import score_of
 from compress.methods.edits.resize import takes_batches_of
 from compress.methods.plan import Step
 from compress.methods.resize import detector_size
-from compress.outputs import leaves, map_leaves, rebuild
 from compress.store.results import METRICS
 from compress.tasks.base import BATCH_PIXELS, Forward, Task
 from compress.tasks.detect import Detect
 from compress.training.checkpoint import Checkpoint
 from compress.training.loop import Trainer
 from compress.workflows.search.allowance import Judgement
+from compress.workflows.search.teaching import accelerator, joined
 from compress.workflows.single import TrainingConfig
 
 FEWEST_VAL, ENOUGH_VAL = 10, 50  # images: for any budget, and for one of a point or less
-WORTH_COMPILING = 2000  # images that the teacher will see
 LEAST_KEPT = 0.5  # of a resized model's divergence, once the jitter is taken off
 DETECTOR_SCALES = (0.75, 0.625, 0.5)
 DIVERGENCE_PIXELS = 1 << 24  # of the val images on which outputs are compared
 
 
-def _joined(batches: list[Any]) -> Any:
-    by_output = zip(*(map(torch.as_tensor, leaves(batch)) for batch in batches), strict=True)
-    return rebuild(batches[0], (torch.cat(list(map(torch.atleast_1d, parts))) for parts in by_output))
-
-
 @torch.no_grad()
 def outputs_for(forward: Forward, images: Tensor) -> Any:
     """As tensors, in the model's own containers."""
-    return _joined([forward(batch.clone()) for batch in images.split(max(1, BATCH_PIXELS // images[0, 0].numel()))])
-
-
-def on_native(teacher: nn.Module, example: Tensor) -> Forward | None:
-    try:
-        compiled = runtimes.compile(teacher, example, "native")
-    except runtimes.Unsupported:
-        return None
-    if not compiled.separable:
-        return None
-
-    def on_every_thread(images: Tensor) -> Any:
-        parts = images.tensor_split(min(len(images), torch.get_num_threads()))
-        with ThreadPoolExecutor(len(parts)) as pool:
-            return map_leaves(Tensor.numpy, _joined(list(pool.map(compiled, parts))))
-
-    return on_every_thread
+    return joined([forward(batch.clone()) for batch in images.split(max(1, BATCH_PIXELS // images[0, 0].numel()))])
 
 
 class Subject(ABC):
@@ -176,6 +152,6 @@ class CorpusSubject(Subject):
         task, teacher = self.task, self.original if self.config.distil else None
         if not takes_batches_of(model, self.original):
             task, teacher = self._resized_task(model), None
-        accelerate = on_native if epochs * len(task) >= WORTH_COMPILING else None
+        accelerate = accelerator(epochs * len(task), self.calibration(self.original), self.damage)
         trainer = Trainer(model, task, recipe, seed=seed, teacher=teacher, inherited=True, accelerate=accelerate)
         trainer.fit(resume=Checkpoint(checkpoint, {}), title=title)

@@ -4,7 +4,7 @@ from compress.workflows.search.allowance import Allowance, Judgement
 from compress.workflows.search.climb import TRAINED_PLANS, Climb
 from compress.workflows.search.meter import Cost
 from compress.workflows.search.solver import Forecast
-from compress.workflows.search.trial import Trial
+from compress.workflows.search.trial import Trial, end_of_round
 
 ENDS = {2: 1.0, 10: 0.75, 30: 0.675}  # with the share of the first round's divergence that is left
 
@@ -51,3 +51,8 @@ def test_a_plan_that_val_cannot_vouch_for_trains_on_while_it_learns_fast(error, 
         cost = Cost(share=0.5, at_most=0.5, original=1)
         more = climb.needs_more(Trial(steps=[], epochs=epochs, precision="fp32", judgement=judgement, cost=cost))
     assert climb.allowance.admits(judgement) and more is goes_on
+
+
+@pytest.mark.parametrize(("divergences", "end"), [([0.2], 30), ([0.2, 0.1], 30), ([0.2, 0.15], 20), ([0, 0], 30)])
+def test_a_model_that_learns_slowly_gets_half_of_the_last_round(divergences, end):
+    assert end_of_round(30, 10, divergences) == end
