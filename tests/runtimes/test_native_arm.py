@@ -36,8 +36,9 @@ def test_no_dense_loop_spills_and_most_multiply_by_lane(target, precision, multi
     from compress.runtimes.native.program import compile_program
 
     wide = nn.Conv2d(16, 116, 1, 2), Shuffled(116), nn.Conv2d(116, 96, 1), Residual(96, 576)
+    deep = nn.Conv2d(96, 464, 3), Shuffled(464), Shuffled(464), Shuffled(464)
     x = torch.randn(1, 3, 28, 28)
-    job = Job(nn.Sequential(nn.Conv2d(3, 16, 1), Residual(16, 96), *wide), x, Path("job"), 1, x, target)
+    job = Job(nn.Sequential(nn.Conv2d(3, 16, 1), Residual(16, 96), *wide, *deep), x, Path("job"), 1, x, target)
     program = compile_program(job, precision)
     kernels = {step.symbol for step in program.steps if "conv" in step.operators}
     loops = [loop for symbol in kernels for loop in innermost_loops(program.objects[symbol])]

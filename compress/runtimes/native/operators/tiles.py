@@ -8,6 +8,8 @@ from compress.runtimes.native.node import Size
 from compress.runtimes.native.operators import byte_pairs
 from compress.runtimes.native.targets import LATENCY, PORTS, Target
 
+MOST_SMLAL_PIXELS = 5  # it takes a lane only from the first 16 registers, which LLVM also gives to the sums
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -23,6 +25,8 @@ def _fits(tile: Tile, target: Target, integer: bool) -> bool:
     if integer and target.pairs_bytes:  # a block of weights, their scales and two products. Wider tiles are no faster.
         return tile.vectors == 1 and pixels + byte_pairs.BLOCK + 3 <= target.registers
     if target.multiplies_by_lane:
+        if integer and target.dot == 1 and pixels > MOST_SMLAL_PIXELS:
+            return False
         return sums_and_weights + pixels + 2 <= target.registers  # and two for LLVM to load ahead into
     # One broadcast input, and the product if it is not fused. With no more to spare than that, LLVM copies the sums
     # of a dot-product loop from register to register.
