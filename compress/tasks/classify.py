@@ -54,6 +54,7 @@ class Classify(Task):
             features_rate=4.0,
             weight_decay=0.05,
             clip=5.0,
+            settling=40,
             zoom=(0.9, 1.3),
             label_smoothing=0.1,
         ),

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from compress.card import Record
 
@@ -21,6 +21,7 @@ class Recipe(Record):
     milestones: tuple[int, ...] | None = None  # epochs that divide the rate by 10; None is warm-up, then cosine decay
     clip: PositiveFloat | None = None  # the largest gradient norm
     average: Share = 0.0  # keep a moving average of the weights, which remembers about this share of the steps
+    settling: NonNegativeInt = 0  # the most batches over which BatchNorm takes its final statistics
     zoom: tuple[PositiveFloat, PositiveFloat] = (1.0, 1.0)  # the range of random magnifications
     jitter: Share = 0.0  # the strength of random changes to brightness, contrast and saturation
 

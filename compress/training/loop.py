@@ -4,6 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Collection, Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -133,6 +134,21 @@ class Trainer:
                 torch._foreach_lerp_(averaged, current, 1 / max(1.0, memory))
             yield loss
 
+    def _settle_norms(self, epoch: int) -> None:
+        """Their moving averages rest on the last few batches, whose luck can cost points. This takes a plain mean."""
+        model = self.average.model
+        norms = {each: each.momentum for each in model.modules() if isinstance(each, nn.BatchNorm2d)}
+        batches = islice(self._epoch(epoch)[1], self.recipe.settling if norms else 0)
+        model.train()
+        try:
+            for count, (inputs, _) in enumerate(batches, start=1):
+                for norm in norms:
+                    norm.momentum = 1 / count
+                self.average.infer(inputs)
+        finally:
+            for norm, momentum in norms.items():
+                norm.momentum = momentum
+
     def validate(self, task: Task) -> float:
         """Each process predicts for its own share of the images."""
         self.average.model.eval()
@@ -154,6 +170,8 @@ class Trainer:
             label = f"{title}, epoch {epoch + 1}/{self.recipe.epochs}"
             losses = list(self.steps(epoch, f"{label} ({standing})" if standing else label))
             loss = float(np.mean(cluster.gather(torch.stack(losses).mean().item())))
+            if self.recipe.settling and epoch + 1 == self.recipe.epochs:
+                self._settle_norms(epoch)
             cluster.broadcast(_floats(state))  # each process has its own BatchNorm statistics
             if not (math.isfinite(loss) and all(value.isfinite().all() for value in _floats(self.model))):
                 kept = f" The checkpoint of epoch {epoch} is kept in {resume.path}." if resume and epoch else ""

@@ -157,3 +157,12 @@ def test_a_training_leaves_one_line(capsys, monkeypatch):
     history = own.fit(own.task, title="small")
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith(f"small: loss {history[-1]['loss']:.3f}, val top1 {history[-1]['val']:.1f} at epoch 4 (")
+
+
+def test_batch_norm_ends_with_the_mean_over_the_last_epochs_batches():
+    run = trainer(epochs=1)
+    run.fit()
+    first, norm = run.model[:2]
+    means = [first(inputs).mean(dim=(0, 2, 3)) for inputs, _ in run._epoch(0)[1]]
+    torch.testing.assert_close(norm.running_mean, torch.stack(means).mean(dim=0), atol=1e-5, rtol=1e-4)
+    assert norm.momentum == 0.1
