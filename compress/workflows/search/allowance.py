@@ -18,6 +18,7 @@ GROWTH = 2.5  # the loss grows with this power of the divergence: small changes 
 SPREAD = 0.25  # and its standard error with this power
 DOUBT = 0.7  # how far a model's loss may be from what its divergence predicts, as a share of that
 MARGIN = 0.5  # standard errors that are added to an estimate
+REFUTING_ERRORS = 2  # once a model has lost so many standard errors more than predicted, only scores count
 ROUNDING = 1e-9
 DIVERGENCES = np.geomspace(1e-5, 1, 500)
 
@@ -48,8 +49,9 @@ class Allowance:
         if not harms.any():
             return 0.0, np.inf
         losses, errors = np.array([self._measured(each) for each in self.seen]).T
-        rate = losses @ harms / (harms @ harms)
-        return max(0.0, float(rate)), float(errors[harms.argmax()] / harms.max())
+        rate = max(0.0, float(losses @ harms / (harms @ harms)))
+        is_refuted = (losses > (1 + DOUBT) * rate * harms + REFUTING_ERRORS * errors + ROUNDING).any()
+        return rate, np.inf if is_refuted else float(errors[harms.argmax()] / harms.max())
 
     @staticmethod
     def _bound(loss: float, error: float, divergence: float, rate: float, rate_error: float) -> float:

@@ -56,3 +56,12 @@ def test_a_plan_that_val_cannot_vouch_for_trains_on_while_it_learns_fast(error, 
 @pytest.mark.parametrize(("divergences", "end"), [([0.2], 30), ([0.2, 0.1], 30), ([0.2, 0.15], 20), ([0, 0], 30)])
 def test_a_model_that_learns_slowly_gets_half_of_the_last_round(divergences, end):
     assert end_of_round(30, 10, divergences) == end
+
+
+@pytest.mark.parametrize(("earlier_score", "admitted"), [(97.5, True), (94.6, False)])
+def test_a_small_divergence_vouches_for_a_model_only_until_scores_refute_it(earlier_score, admitted):
+    def judged(score, divergence, error=1.2):
+        return Judgement(score=score, jackknife=[error, -error], divergence=divergence)
+
+    seen = [judged(34, 0.64), judged(earlier_score, 0.014), judged(96, 0.01)]
+    assert Allowance(judged(98, 0, error=0), 1, seen).admits(seen[-1]) is admitted
