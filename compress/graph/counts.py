@@ -17,7 +17,7 @@ from compress.graph.copying import copy_model
 from compress.graph.trace import check_runs, evaluating, example_like
 from compress.outputs import leaves
 
-LARGE_INPUT = 1 << 20  # values
+LARGE_INPUT = 1 << 22  # values
 FVCORE_PIXELS = 2**20  # its tracer has to run the model for real, and keeps the activations
 FVCORE_PRODUCTS = ("conv", "linear", "addmm", "matmul", "mm", "bmm", "einsum")
 RELUS = ("relu", "hardtanh")  # ReLU6 is a hardtanh

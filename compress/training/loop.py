@@ -137,7 +137,8 @@ class Trainer:
     def _settle_norms(self, epoch: int) -> None:
         """Their moving averages rest on the last few batches, whose luck can cost points. This takes a plain mean."""
         model = self.average.model
-        norms = {each: each.momentum for each in model.modules() if isinstance(each, nn.BatchNorm2d)}
+        # A momentum of 0 freezes the statistics, and None takes a mean already.
+        norms = {each: each.momentum for each in model.modules() if isinstance(each, nn.BatchNorm2d) and each.momentum}
         batches = islice(self._epoch(epoch)[1], self.recipe.settling if norms else 0)
         model.train()
         try:

@@ -166,3 +166,11 @@ def test_batch_norm_ends_with_the_mean_over_the_last_epochs_batches():
     means = [first(inputs).mean(dim=(0, 2, 3)) for inputs, _ in run._epoch(0)[1]]
     torch.testing.assert_close(norm.running_mean, torch.stack(means).mean(dim=0), atol=1e-5, rtol=1e-4)
     assert norm.momentum == 0.1
+
+
+def test_frozen_batch_norm_statistics_stay_as_they_are():
+    run = trainer(epochs=1)
+    norm = run.model[1]
+    norm.momentum = 0.0
+    run.fit()
+    assert not norm.running_mean.any()

@@ -17,7 +17,7 @@ from compress.training.teacher import Accelerate
 
 WORTH_COMPILING, WORTH_QUANTISING = 2000, 10_000  # images that the teacher will see
 CALIBRATING, JUDGING = 32, 16  # images
-HARMLESS_DAMAGE = 0.005  # a student that loses a point has ten to twenty times as much
+HARMLESS_DAMAGE = 0.005  # MobileNetV2's students on flowers end with over ten times as much
 
 
 def joined(batches: list[Any]) -> Any:
