@@ -10,6 +10,7 @@ from functools import cached_property
 from compress.runtimes.native.node import Node, Role, Window, ordered, users_of
 
 MIN_STRIP_PIXELS = 400  # a smaller map stays in cache whole, and tiles better as one run of pixels than as rows
+MIN_SPARSE_PIXELS = 800  # a sparse layer needs longer rows, to repay bringing each block of weights into the cache
 
 
 @dataclass(eq=False, repr=False)  # which would follow every path through the graph
@@ -109,6 +110,8 @@ def _joins(stage: Stage, reader: Stage) -> bool:
         return False
     if reader.kind in ("upsample", "spread"):  # they read each value several times
         return False
+    if reader.kind == "gather+sparse":  # it reads a little beyond its inputs, for which only the arena has a margin
+        return False
     if stage.root.pixels == 1:  # a gate, and the pooling behind it
         small_sources = all(source.root.pixels == 1 for source in stage.sources)
         return stage.role is Role.POOLING or (stage.role is not Role.DENSE and small_sources)
@@ -116,8 +119,8 @@ def _joins(stage: Stage, reader: Stage) -> bool:
         return False
     if stage.role in (Role.ELEMENTWISE, Role.LIGHT):  # storing it whole would be most of its cost
         return True
-    window = reader.window_on(stage)
-    if stage.root.pixels < MIN_STRIP_PIXELS or window is None:
+    window, is_sparse = reader.window_on(stage), any(each.kind.endswith("sparse") for each in (stage, reader))
+    if stage.root.pixels < (MIN_SPARSE_PIXELS if is_sparse else MIN_STRIP_PIXELS) or window is None:
         return False
     if stage.role is Role.WINDOW:
         return reader.role is Role.DENSE and not reader.lead.needs_rows

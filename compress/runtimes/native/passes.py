@@ -1,6 +1,8 @@
 """Rewrites of the native graph, each in place."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -9,11 +11,26 @@ from compress.runtimes.native.operators.convolution import Conv
 from compress.runtimes.native.operators.elementwise import Affine
 from compress.runtimes.native.operators.resampling import Pad
 
+Kind = TypeVar("Kind", bound=Node)
+
 
 def substitute(new: Node, old: Node, users: Users) -> None:
     users[new] = users[old]
     for user in users[old]:
         user.inputs = [new if each is old else each for each in user.inputs]
+
+
+def replace_each(outputs: list[Node], replacement: Callable[[Node], Node]) -> None:
+    new: dict[Node, Node] = {}
+    for node in ordered(outputs):
+        node.inputs = [new[source] for source in node.inputs]
+        new[node] = replacement(node)
+    outputs[:] = [new[node] for node in outputs]
+
+
+def same_layer(kind: Callable[..., Kind], conv: Conv) -> Kind:
+    """`conv`, as computed by another operator."""
+    return kind(**{name: getattr(conv, name) for name in ("inputs", "shape", "layer", "window", "parts", "bias")})
 
 
 def fold_affines(outputs: list[Node]) -> None:

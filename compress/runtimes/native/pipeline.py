@@ -15,11 +15,12 @@ from compress.runtimes.native.prefetch import Prefetch
 from compress.runtimes.native.targets import CACHE_LINE, Target
 
 c, x, y = map(hl.Var, ("c", "x", "y"))
-ci, xi, yi, lane, panel = map(hl.Var, ("ci", "xi", "yi", "lane", "panel"))
+ci, xi, yi, lane, panel, strip = map(hl.Var, ("ci", "xi", "yi", "lane", "panel", "strip"))
 SHIFT = hl.TailStrategy.ShiftInwards  # the last tile overlaps the one before, so that none is partial
 GUARD = hl.TailStrategy.GuardWithIf
 ROUND_UP = hl.TailStrategy.RoundUp
 STRIP_PIXELS = 48  # enough to repay reading a panel of weights
+STRIP_BYTES = 192 << 10  # of inputs, which stay in the second-level cache while every panel of weights passes over them
 HEAVY_BYTES = 32 << 10  # fewer weights than this stay in a near cache
 PARALLEL_MACS = 200_000  # in floats. Less work than this costs more to share out than to do
 Extents = tuple[int, ...]  # the innermost first, as Halide has them
@@ -79,6 +80,17 @@ class Layout:
             return ceil(height / (self.threads // self.panel_threads))
         enough = (rows for rows in (1, 2, 4) if height % rows == 0 and rows * width >= STRIP_PIXELS)
         return next(enough, 2 - height % 2)
+
+    @property
+    def strips_per_thread(self) -> int:
+        """Of a flat kernel."""
+        read = sum(source.root.nbytes(self.target) for source in self.kernel.stages[-1].sources)
+        return max(1, round(read / STRIP_BYTES / (self.threads // self.panel_threads)))
+
+    def strip_tiles(self, columns: int) -> int:
+        """Of a flat kernel whose tiles have so many pixels."""
+        strips = self.strips_per_thread * (self.threads // self.panel_threads)
+        return ceil(self.kernel.output.pixels / columns / strips)
 
     def geometry(self, node: Node) -> tuple[Extents, Extents]:
         """The extents and strides of a stored tensor."""

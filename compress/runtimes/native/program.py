@@ -21,6 +21,7 @@ from compress.runtimes.native.lowering.decompositions import Decompositions
 from compress.runtimes.native.node import Node, Role
 from compress.runtimes.native.operators.parts import Statistics
 from compress.runtimes.native.pipeline import Layout
+from compress.runtimes.native.sparse_pass import skip_zeros
 from compress.runtimes.native.targets import CACHE_LINE, Target, resolve
 from compress.runtimes.native.winograd_pass import use_winograd
 
@@ -124,6 +125,7 @@ def compile_program(job: Job, precision: str, float_layers: Collection[str] = ()
     passes.pad_dense_windows(outputs)
     int8_layers = list(dict.fromkeys(conv.layer for conv in quantisation.quantise(outputs, target)))
     fixed_point.narrow_depthwise(outputs, target)
+    skip_zeros(outputs, target)
     program = Program(target, tuple(job.example.shape[1:]), job.output_shapes, int8_layers)
     _add_steps(program, outputs, job.threads)
     if program.threaded:

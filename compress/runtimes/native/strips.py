@@ -7,11 +7,10 @@ import halide as hl
 from compress.runtimes.native.fusion import Stage
 from compress.runtimes.native.node import Role
 from compress.runtimes.native.operators.convolution import Conv
-from compress.runtimes.native.pipeline import GUARD, Layout, Pipeline, c, x, y
+from compress.runtimes.native.pipeline import GUARD, Layout, Pipeline, c, strip, x, y
 
-strip, task, panel_task = map(hl.Var, ("strip", "task", "panel_task"))
+task, panel_task = map(hl.Var, ("task", "panel_task"))
 STACK_BYTES = 128 << 10
-BLOCK_BYTES = 192 << 10  # of inputs, which stay in the second-level cache while every panel of weights passes over them
 
 
 def _rows_of(layout: Layout, stage: Stage) -> tuple[int, int]:
@@ -23,20 +22,19 @@ def _rows_of(layout: Layout, stage: Stage) -> tuple[int, int]:
     return (window.span(needed, 0), advance * window.stride[0]) if window else (needed, advance)
 
 
-def _strips_of_pixels(pipeline: Pipeline, last: Stage, threads: int) -> None:
+def _strips_of_pixels(pipeline: Pipeline, last: Stage) -> None:
     """In a flat kernel, a strip is a block of whole tiles."""
     layout, output, conv = pipeline.layout, pipeline.output, last.lead if isinstance(last.lead, Conv) else None
     last.lead.schedule(pipeline, output)
-    tiles = last.root.pixels / (conv.tile(layout).columns if conv else 1)
-    read = sum(source.root.nbytes(layout.target) for source in last.sources)
-    blocks = max(1, round(read / BLOCK_BYTES / threads))  # for each thread
-    output.split(x, strip, x, ceil(tiles / blocks / threads), GUARD).split(strip, task, strip, blocks, GUARD)
+    tiles = layout.strip_tiles(conv.tile(layout).columns if conv else 1)
+    output.split(x, strip, x, tiles, GUARD).split(strip, task, strip, layout.strips_per_thread, GUARD)
     output.reorder(*((x, y, c) if conv and not conv.finishes_pixels_first else (c, x, y)), strip, task)
     output.never_partition([x, strip, task])
 
 
-def _strips_of_rows(pipeline: Pipeline, last: Stage, threads: int) -> None:
-    rows, output = pipeline.layout.strip_rows, pipeline.output
+def _strips_of_rows(pipeline: Pipeline, last: Stage) -> None:
+    layout, output = pipeline.layout, pipeline.output
+    rows, threads = layout.strip_rows, layout.threads // layout.panel_threads
     output.split(y, strip, y, rows).split(strip, task, strip, ceil(last.root.shape[0] / rows / threads), GUARD)
     output.never_partition([strip, task])
     last.lead.schedule(pipeline, output)
@@ -89,7 +87,7 @@ def schedule(pipeline: Pipeline) -> None:
         return
     layout = pipeline.layout
     in_pixels = layout.flat and last.root.pixels > 1
-    (_strips_of_pixels if in_pixels else _strips_of_rows)(pipeline, last, layout.threads // layout.panel_threads)
+    (_strips_of_pixels if in_pixels else _strips_of_rows)(pipeline, last)
     if layout.panel_threads > 1:
         _share_panels(pipeline, last)
     elif layout.threads > 1:

@@ -84,6 +84,11 @@ class Target:
         return self.dot == 4 and self.registers == 16
 
     @property
+    def skips_zeros(self) -> bool:
+        """Where `operators/sparse.py` has been seen to pay."""
+        return self.lanes == 8 and "avx2" in self.halide.split("-")
+
+    @property
     def weight_cycles(self) -> int:
         """For a vector of weights to come from the second-level cache, where that has been seen to limit a loop."""
         return 2 if self.registers == 16 else 0

@@ -1,10 +1,11 @@
 """The choice between a direct convolution and Winograd's."""
 
-from compress.runtimes.native.node import Node, ordered
+from compress.runtimes.native.node import Node
 from compress.runtimes.native.operators.convolution import Conv
 from compress.runtimes.native.operators.integer_winograd import IntegerWinograd
 from compress.runtimes.native.operators.winograd import Winograd
 from compress.runtimes.native.operators.winograd_plan import best_plan
+from compress.runtimes.native.passes import replace_each, same_layer
 from compress.runtimes.native.targets import PORTS, Target
 
 # A direct convolution compiles sooner, rounds less and fuses with its neighbours, so a small gain is not taken.
@@ -28,12 +29,11 @@ def _is_faster(node: Winograd, target: Target) -> bool:
 
 def use_winograd(outputs: list[Node], target: Target) -> None:
     """In place, for the convolutions that it speeds up. They must not have been given padded inputs yet."""
-    swapped: dict[Node, Node] = {}
-    for node in ordered(outputs):
-        node.inputs = [swapped.get(source, source) for source in node.inputs]
-        if isinstance(node, Conv) and _is_suitable(node, target):
-            fields = {name: getattr(node, name) for name in ("inputs", "shape", "layer", "window", "parts", "bias")}
-            kind = IntegerWinograd if node.parts[0].statistics else Winograd
-            if _is_faster(candidate := kind(**fields), target):
-                swapped[node] = candidate
-    outputs[:] = [swapped.get(node, node) for node in outputs]
+
+    def faster(node: Node) -> Node:
+        if not (isinstance(node, Conv) and _is_suitable(node, target)):
+            return node
+        candidate = same_layer(IntegerWinograd if node.parts[0].statistics else Winograd, node)
+        return candidate if _is_faster(candidate, target) else node
+
+    replace_each(outputs, faster)

@@ -9,7 +9,7 @@ import halide as hl
 import numpy as np
 
 from compress.runtimes.native.node import Constants, Node, Role
-from compress.runtimes.native.operators.indices import Indices
+from compress.runtimes.native.operators.indices import Index, Indices
 from compress.runtimes.native.pipeline import (
     GUARD,
     ROUND_UP,
@@ -31,11 +31,22 @@ PIXELS_TOGETHER = 8  # which share the look-up of each channel's place
 TRANSPOSED_ROWS = 16  # moved together, so that both sides use whole cache lines
 
 
-class _Run(NamedTuple):
+class Run(NamedTuple):
     source: int
     read: int  # the first channel
     write: int
     length: int
+
+
+def with_run(pipeline: Pipeline, inputs: list[Node], write: Index, others: hl.Expr, run: Run) -> hl.Expr:
+    """The channel `write` of a copy: from `run` if that has it, or else from `others`.
+
+    A vector that holds only part of a run reaches beyond the pixel, and perhaps into the arena's margin.
+    """
+    source = inputs[run.source]
+    channel = hl.unsafe_promise_clamped(write + (run.read - run.write), 0, source.channels - 1)
+    is_inside = (write >= run.write) & (write < run.write + run.length)
+    return hl.select(is_inside, pipeline.funcs[source][channel, x, y], others)
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
@@ -47,13 +58,13 @@ class Gather(Node):
     role = Role.COPY
 
     @property
-    def _runs(self) -> list[_Run]:
+    def _runs(self) -> list[Run]:
         """The moves as runs of neighbouring channels, if they are long enough to be taken as vectors."""
         runs = []
         for number, (read, write) in enumerate(self.moves):
             breaks = np.flatnonzero((np.diff(read) != 1) | (np.diff(write) != 1)) + 1
             for first, end in pairwise([0, *breaks, len(read)]):
-                runs.append(_Run(number, int(read[first]), int(write[first]), int(end - first)))
+                runs.append(Run(number, int(read[first]), int(write[first]), int(end - first)))
         few = len(runs) <= max(len(self.inputs), self.channels // SHORTEST_RUN)
         in_a_loop = self.pixels > LINE_FLOATS  # Halide refuses a load at a constant index below zero
         return runs if few and in_a_loop and not any(source.planar for source in self.inputs) else []
@@ -71,15 +82,9 @@ class Gather(Node):
         indices = [] if self._runs else [each for pair in self._indices() for each in pair]
         return {name: table for each in indices for name, table in each.constants().items()}
 
-    def _with_run(self, pipeline: Pipeline, others: hl.Expr, run: _Run) -> hl.Expr:
-        """A vector that holds only part of a run reaches beyond the pixel, and perhaps into the arena's margin."""
-        source = self.inputs[run.source]
-        channel = hl.unsafe_promise_clamped(c + (run.read - run.write), 0, source.channels - 1)
-        return hl.select((c >= run.write) & (c < run.write + run.length), pipeline.funcs[source][channel, x, y], others)
-
     def define(self, pipeline: Pipeline, *values: hl.Expr) -> hl.Func:
         copy, domains = hl.Func("gather"), []
-        copy[c, x, y] = reduce(partial(self._with_run, pipeline), self._runs, hl.f32(0))
+        copy[c, x, y] = reduce(partial(with_run, pipeline, self.inputs, c), self._runs, hl.f32(0))
         for source, (read, write) in [] if self._runs else zip(self.inputs, self._indices(), strict=True):
             domains.append(domain := hl.RDom([(0, len(read))]))
             value = pipeline.funcs[source][read.below(source.channels, pipeline, self, domain.x), x, y]
