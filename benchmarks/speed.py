@@ -123,7 +123,7 @@ def main() -> None:
         records = [row for name, part in parts.items() for row in rows(name, part, precision, rate)]
         floor = (
             f"The floor is the direct MACs at the measured peak of {peak / 1e6:.0f} GMAC/s a thread. Native's 3×3 "
-            "layers may use Winograd's algorithm, which needs fewer, and so beat it."
+            "layers may use Winograd's algorithm, and its 1×1 layers may skip zeros, and so beat it."
         )
         skipped = dict.fromkeys(note for part in parts.values() for note in common.left_out(part, precision))
         tables.append(Table.of(precision, precision, records, [floor, *skipped], keys=2))
