@@ -55,12 +55,12 @@ def _picture(number: int) -> Sample:
     draw = ImageDraw.Draw(image)
     stray, colour, dark = (tuple(random.integers(low, low + 96, 3).tolist()) for low in (100, 160, 0))
     draw.line(random.integers(0, SIZE, 6).tolist(), stray)
-    radius = random.uniform(14, 24)
+    radius = random.uniform(19, 26)
     centre = random.uniform(radius, SIZE - radius, 2)
     corners = _corners(outline, centre, radius, random.uniform(0, 2 * np.pi))
-    draw.polygon(corners, None if style == "hollow" else colour, colour, 3)
+    draw.polygon(corners, None if style == "hollow" else colour, colour, 4)
     if style == "dotted":
-        draw.ellipse([*centre - radius / 5, *centre + radius / 5], dark)
+        draw.ellipse([*centre - radius / 3, *centre + radius / 3], dark)
     noisy = np.asarray(image) + random.normal(0, 8, (SIZE, SIZE, 3))
     return Sample(f"shapes-{number}", noisy.clip(0, 255).astype(np.uint8), f"{style} {outline}")
 

@@ -20,17 +20,17 @@ from compress.workflows.single import TrainingConfig
 from compress.workflows.spec import Study
 
 DEFAULT = "shapes"
-SEARCH, GOAL, SEARCH_EPOCHS = "search", Goal(max_loss=1), 1  # its folder, inside the run's
+SEARCH, GOAL, SEARCH_EPOCHS = "search", Goal(max_loss=2), 8  # its folder, inside the run's
 DEMOS: dict[str, dict[str, Any]] = {
     "shapes": {
         "model": "mobilenet-v1",
         "form": "imagenet",
         "width": 0.5,
-        "methods": ["ghost", "ghost-pe", "micro", "l1"],
-        "original_epochs": 14,
-        "epochs": 1,
+        "methods": ["ghost-pe", "prune"],
+        "original_epochs": 8,
+        "epochs": 2,
         "training": {"batch_size": 32, "learning_rate": 0.01, "tuning_rate": 0.1, "features_rate": 1, "zoom": (1, 1)},
-        "seconds": 6,
+        "seconds": 4,
     },
     "digits": {
         "model": "mobilenet-v1",
@@ -73,7 +73,7 @@ def closing_search(study: Study, folder: Path, device: str) -> Verdict:
             out.rename(kept := unused(folder / f"earlier-{SEARCH}"))
             say(f"The earlier search is kept as {kept}.")
         check_free(out)
-        say(f"Searching for the fastest model within {GOAL.max_loss:g} point of the baseline")
+        say(f"Searching for the fastest model within {GOAL.max_loss:g} points of the baseline")
         assert study.data
         changes = study.training | {"epochs": SEARCH_EPOCHS}
         config = TrainingConfig(recipe=study.recipe, changes=changes, seed=study.seed, distil=study.distil)
