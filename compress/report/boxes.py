@@ -13,6 +13,7 @@ from compress.console import printable
 from compress.report.style import PAGE, Picture, styled
 
 LEAST_SIDE = 512  # smaller images are enlarged, so that labels do not hide them
+PRINTED_UNITS = 160  # of line width across a scene, which puts its labels at about 7 points in a figure
 TALLEST_SCENE = 2.5  # inches
 FOUND, TRUE = "#E69F00", "#56B4E9"
 
@@ -33,11 +34,12 @@ def draw(
     boxes: Sequence[dict[str, Any]],
     truths: Sequence[Sequence[float]] = (),
     least_side: int = LEAST_SIDE,
+    for_print: bool = False,
 ) -> Image.Image:
     zoom = -(-least_side // max(image.size))
     image = image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)
-    pen, unit = ImageDraw.Draw(image), max(image.size) // LEAST_SIDE + 1
-    font = _font(10 * unit)
+    unit = round(max(image.size) / PRINTED_UNITS) if for_print else max(image.size) // LEAST_SIDE + 1
+    pen, font = ImageDraw.Draw(image), _font(10 * unit)
     for corners in truths:
         pen.rectangle([edge * zoom for edge in corners], outline=TRUE, width=unit)
     taken: list[tuple[float, float]] = []
@@ -50,7 +52,7 @@ def draw(
             corner = corner[0], max(corner[1] + line, bottom)
         taken.append(corner)
         pen.rectangle((left, top, right, bottom), outline=FOUND, width=unit)
-        pen.text(corner, text, FOUND, font, stroke_width=1, stroke_fill="black")
+        pen.text(corner, text, FOUND, font, stroke_width=unit if for_print else 1, stroke_fill="black")
     return image
 
 

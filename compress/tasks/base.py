@@ -113,10 +113,6 @@ class Task(ABC):
     def jackknife(self, predictions: Tensor) -> list[float]:
         """The metric with each of `BLOCKS` blocks of images left out, from which paired intervals are worked out."""
 
-    @abstractmethod
-    def describe(self, predictions: Tensor, threshold: float) -> list[dict[str, Any]]:
-        """Each image's predictions, ready for JSON."""
-
     @torch.no_grad()
     def predict(self, forward: Forward, indices: Tensor | None = None) -> Tensor:
         """For these images, or else for all."""

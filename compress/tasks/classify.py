@@ -104,6 +104,3 @@ class Classify(Task):
     def jackknife(self, predictions: Tensor) -> list[float]:
         hits, block = (predictions[:, 0, 1] == self.labels).double(), torch.arange(len(self)) % BLOCKS
         return [100 * hits[block != number].mean().item() for number in block.unique()]
-
-    def describe(self, predictions: Tensor, threshold: float) -> list[dict[str, Any]]:
-        return [answers.labelled(image, self.classes) for image in predictions.numpy()]

@@ -204,13 +204,14 @@ class Detect(Task):
             for image, (rows, columns) in enumerate(cells.tolist())
         ]
 
-    def _in_originals(self, predictions: Tensor, threshold: float) -> list[np.ndarray]:
+    def in_originals(self, predictions: Tensor) -> list[np.ndarray]:
+        """Each image's detections, in its own pixels."""
         images = zip(predictions.numpy(), self.scales.tolist(), self.pixels.sizes.tolist(), strict=True)
-        return [answers.in_original(rows[rows[:, 4] > threshold], scale, size) for rows, scale, size in images]
+        return [answers.in_original(rows[rows[:, 4] > 0], scale, size) for rows, scale, size in images]
 
     def _detections(self, predictions: Tensor) -> np.ndarray:
         """Rows of (image, left, top, right, bottom, score, class), in the pixels of the original images."""
-        images = enumerate(self._in_originals(predictions, 0))
+        images = enumerate(self.in_originals(predictions))
         return np.vstack([np.column_stack([np.full(len(rows), float(image)), rows]) for image, rows in images])
 
     def _matched(self, predictions: Tensor, thresholds: int) -> average_precision.Coco:
@@ -241,6 +242,3 @@ class Detect(Task):
         blocks = np.array_split(np.arange(len(self)), min(BLOCKS, len(self)))
         scorer = self._matched(predictions, 1)
         return [100 * float(np.nanmean(scorer.precision(without=block))) for block in blocks]
-
-    def describe(self, predictions: Tensor, threshold: float) -> list[dict[str, Any]]:
-        return [answers.boxed(rows, self.classes) for rows in self._in_originals(predictions, threshold)]

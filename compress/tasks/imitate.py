@@ -137,6 +137,3 @@ class Imitate(Task):
         images = torch.arange(len(self))
         blocks = images.tensor_split(min(BLOCKS, len(self)))
         return [points(predictions[~torch.isin(images, block)]) for block in blocks]
-
-    def describe(self, predictions: Tensor, threshold: float) -> list[dict[str, Any]]:
-        raise UserError("Only your own code knows what this model's outputs mean. Run it with compress.compile().")

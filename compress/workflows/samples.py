@@ -9,7 +9,7 @@ from compress.measure.corpus import Corpus
 from compress.report.boxes import Scene, beside_maps, draw
 from compress.report.style import Picture
 from compress.tasks import task_for, task_of
-from compress.tasks.answers import THRESHOLD
+from compress.workflows.predictions import predictor
 
 COUNT = 4
 
@@ -22,9 +22,9 @@ def sample_detections(model: nn.Module, corpus: Corpus) -> Picture | None:
     samples = dataset.split(dataset.held_out)
     samples = [samples[index] for index in np.unique(np.linspace(0, len(samples) - 1, COUNT).astype(int))]
     task = task_for(model, dataset, samples)
-    scenes, answers = [], task.describe(task.predict(model), THRESHOLD)
-    for sample, answer, (centres, *foreground) in zip(samples, answers, task.heatmaps(model), strict=True):
+    scenes, see = [], predictor(model, runtime="torch", precision="fp32")
+    for sample, (centres, *foreground) in zip(samples, task.heatmaps(model), strict=True):
         image = read_image(sample.image, task.pixels.preprocess.stretch)
-        drawn = draw(image, answer["boxes"], [box.corners for box in sample.boxes])
+        drawn = draw(image, see(sample.image)["boxes"], [box.corners for box in sample.boxes], for_print=True)
         scenes.append(Scene(drawn, centres.numpy(), foreground[0].numpy() if foreground else None))
     return beside_maps(f"{card_of(model).title} on {dataset.held_out} images of {dataset.name}", scenes)

@@ -65,8 +65,9 @@ def bright_box(size):
 def test_boxes_come_back_in_the_original_pixels():
     task = bright_box((96, 96))
     targets = encode(task.objects[0][None, :, :4], task.objects[0][None, :, 4].long(), 1, (96, 96))
-    (found,) = task.describe(task.interpret(perfect(targets)), 0.5)[0]["boxes"]
-    assert found["box"] == pytest.approx([90, 60, 120, 78], abs=0.1)
+    (rows,) = task.in_originals(task.interpret(perfect(targets)))
+    (found,) = rows[rows[:, 4] > 0.5]
+    assert found[:4] == pytest.approx([90, 60, 120, 78], abs=0.1)
 
 
 def test_targets_follow_the_augmented_image_and_training_ends_on_whole_frames():
@@ -86,7 +87,7 @@ def test_crowded_frames_are_scored_and_predicted_whole():
     scores = task.score(task.interpret(maps))
     assert [scores["map50"], scores["map_voc"]] == pytest.approx([100, 100]) and decode(maps).shape[1] == 100
     task, outputs = Detect([Sample("a", image)] * 2, ["x"], preprocess, False), iter([maps, torch.full_like(maps, -9)])
-    assert [len(found["boxes"]) for found in task.describe(task.predict(lambda _: next(outputs)), 0.3)] == [225, 0]
+    assert (task.predict(lambda _: next(outputs))[..., 4] > 0.3).sum(dim=1).tolist() == [225, 0]
 
 
 def crowd(count=6):

@@ -8,6 +8,7 @@ from torchvision.models import GoogLeNetOutputs
 from compress.card import Preprocess
 from compress.data.dataset import Sample
 from compress.tasks import recipe_for, task_of
+from compress.tasks.answers import labelled
 from compress.tasks.classify import Classify
 
 RECIPE = recipe_for("classify", label_smoothing=0)
@@ -33,7 +34,7 @@ def test_one_logit_is_two_classes(shape):
     assert loss(logits.view(shape), teacher.view(shape)) == pytest.approx(0.3 * hard + 0.7 * soft, rel=1e-5)
     predictions = binary.interpret(logits.view(shape))
     assert binary.score(predictions)["top1"] == pytest.approx(200 / 3)
-    answer = binary.describe(predictions, 0)[1]
+    answer = labelled(predictions[1].numpy(), binary.classes)
     assert (answer["label"], answer["score"]) == ("yes", pytest.approx(logits[1].sigmoid().item()))
 
 
