@@ -70,6 +70,11 @@ class Layout:
         enough = self.kernel.output.channels >= 2 * self.target.lanes * self.threads
         return self.threads if self.reads_weights_once and enough else 1
 
+    @property
+    def strip_threads(self) -> int:
+        """Those that share out its pixels."""
+        return self.threads // self.panel_threads
+
     @cached_property
     def strip_rows(self) -> int:
         """Rows of the output that are finished together."""
@@ -77,7 +82,7 @@ class Layout:
         if self.flat or self.kernel.stages[-1].role is not Role.DENSE:
             return 1
         if self.reads_weights_once:
-            return ceil(height / (self.threads // self.panel_threads))
+            return ceil(height / self.strip_threads)
         enough = (rows for rows in (1, 2, 4) if height % rows == 0 and rows * width >= STRIP_PIXELS)
         return next(enough, 2 - height % 2)
 
@@ -85,11 +90,11 @@ class Layout:
     def strips_per_thread(self) -> int:
         """Of a flat kernel."""
         read = sum(source.root.nbytes(self.target) for source in self.kernel.stages[-1].sources)
-        return max(1, round(read / STRIP_BYTES / (self.threads // self.panel_threads)))
+        return max(1, round(read / STRIP_BYTES / self.strip_threads))
 
     def strip_tiles(self, columns: int) -> int:
         """Of a flat kernel whose tiles have so many pixels."""
-        strips = self.strips_per_thread * (self.threads // self.panel_threads)
+        strips = self.strips_per_thread * self.strip_threads
         return ceil(self.kernel.output.pixels / columns / strips)
 
     def geometry(self, node: Node) -> tuple[Extents, Extents]:

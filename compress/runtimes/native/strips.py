@@ -34,7 +34,7 @@ def _strips_of_pixels(pipeline: Pipeline, last: Stage) -> None:
 
 def _strips_of_rows(pipeline: Pipeline, last: Stage) -> None:
     layout, output = pipeline.layout, pipeline.output
-    rows, threads = layout.strip_rows, layout.threads // layout.panel_threads
+    rows, threads = layout.strip_rows, layout.strip_threads
     output.split(y, strip, y, rows).split(strip, task, strip, ceil(last.root.shape[0] / rows / threads), GUARD)
     output.never_partition([strip, task])
     last.lead.schedule(pipeline, output)
