@@ -96,7 +96,8 @@ class Coupling:
 class _Constraints:
     """Visits each operator in turn: gives its channels their vertices, and ties them to those of its inputs."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, by_position: bool) -> None:
+        self.by_position = by_position
         self.labels: dict[Op, Labels] = {}
         self.vertices = 0
         self.edges = [np.empty((2, 0), dtype=int)]
@@ -248,9 +249,9 @@ class _Constraints:
         self.frozen[op].append(own[~labelled.any(axis=1)])  # channels of padding
         if isinstance(op.module, ChannelMap):
             self.add_layer(op)
-        elif op.attrs.get("parts"):
+        elif self.by_position and op.attrs.get("parts"):
             self.tie_parts(self.labels[op.inputs[0]].values, op.attrs["parts"])
-        elif len(op.inputs) == 1:
+        elif self.by_position and len(op.inputs) == 1:
             self.piece(op, self.labels[op.inputs[0]].values, np.unique(rows[labelled]))
 
     def piece(self, op: Op, whole: np.ndarray, taken: np.ndarray) -> None:
@@ -266,9 +267,10 @@ class _Constraints:
             self.pieces.append(op)
 
 
-def couple(graph: Graph, pinned: Collection[Op] = ()) -> Coupling:
-    """The channels that go into and come out of the `pinned` operators all stay."""
-    found = _Constraints(graph)
+def couple(graph: Graph, pinned: Collection[Op] = (), by_position: bool = True) -> Coupling:
+    """The channels that go into and come out of the `pinned` operators all stay. Unless `by_position`, a split or a
+    shuffle only passes its channels on."""
+    found = _Constraints(graph, by_position)
     for op in graph.ops:
         if op.kind != "constant":
             found.visit(op)

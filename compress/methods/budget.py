@@ -94,6 +94,10 @@ def aligned_widths(size: int) -> range:
     return range((size - 1) // step * step, 0, -step)
 
 
+def nearest_width(size: int, share: float) -> int:
+    return min((size, *aligned_widths(size)), key=lambda width: abs(width - share * size))
+
+
 def _steps(groups: list[np.ndarray], ranking: Ranking, strongest: Signal, narrow: int = 0) -> list[np.ndarray]:
     """Each aligned cut that removes no stronger signal, in the order of the share of a group's live bundles lost."""
     steps = []
@@ -133,7 +137,5 @@ def to_width(coupling: Coupling, groups: list[np.ndarray], ranking: Ranking, sha
     """Which bundles stay when each group keeps the aligned size nearest to `share` of itself."""
     alive = np.ones_like(coupling.frozen)
     for group in map(ranking.best_first, groups):
-        sizes = len(group), *aligned_widths(len(group))
-        nearest = min(sizes, key=lambda size: abs(size - share * len(group)))
-        alive[group[nearest:]] = False
+        alive[group[nearest_width(len(group), share) :]] = False
     return alive

@@ -16,6 +16,7 @@ from compress.graph.channels import Coupling, couple
 from compress.graph.copying import copy_model
 from compress.graph.residuals import is_within
 from compress.graph.sharing import aliased_layers
+from compress.graph.streams import Stream, find_streams
 from compress.graph.trace import trace
 from compress.graph.units import SHARED, Unit, find_units
 from compress.methods import edits
@@ -61,6 +62,10 @@ class Editor:
     @cached_property
     def coupling(self) -> Coupling:
         return couple(self.graph)
+
+    @cached_property
+    def streams(self) -> dict[str, Stream]:
+        return find_streams(self.coupling)
 
     def in_scope(self, layer: str) -> bool:
         """A model may name the part of it that is swapped unless `--layers` names another."""

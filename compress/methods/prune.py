@@ -1,6 +1,7 @@
 """Pruning with the channels chosen on data, anywhere in a model: inside blocks, along the residual stream, in heads."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -8,8 +9,9 @@ import numpy as np
 
 from compress.card import Edit
 from compress.errors import UserError, suggestion
-from compress.graph.channels import Coupling, is_dense
-from compress.methods.budget import Budget, Ranking, aligned_widths, to_budget, to_width
+from compress.graph.channels import Coupling, couple, is_dense
+from compress.graph.ops import Op
+from compress.methods.budget import Budget, Ranking, aligned_widths, nearest_width, to_budget, to_width
 from compress.methods.editor import ROLES, Editor
 from compress.methods.edits import Select
 from compress.methods.elimination import Moments, elimination_errors, input_moments, stand_in
@@ -17,6 +19,7 @@ from compress.methods.l1 import NARROW, L1Options, by_l1_norm
 from compress.methods.method import Method, Settings
 from compress.methods.pruning import edits_for, edits_within
 from compress.methods.refit import add_intercept
+from compress.methods.rerouting import Rerouting
 
 
 @dataclass(frozen=True)
@@ -29,13 +32,19 @@ class Evidence:
     @classmethod
     def gather(cls, editor: Editor) -> "Evidence":
         """Without images there is only the L1 norm to go by."""
-        coupling = editor.coupling
-        if editor.images is None:
-            moments, importance = {}, by_l1_norm(coupling).importance
-        else:
-            moments = input_moments(editor.model, editor.graph, editor.images)
-            importance = elimination_errors(editor.graph, coupling, moments)
-        return cls(moments, {op.layer: importance[coupling.bundles[op]] for op in filter(is_dense, coupling.layers)})
+        moments = {} if editor.images is None else input_moments(editor.model, editor.graph, editor.images)
+
+        def by_layer(coupling: Coupling, layers: list[Op]) -> dict[str, np.ndarray]:
+            if editor.images is None:
+                importance = by_l1_norm(coupling).importance
+            else:
+                importance = elimination_errors(editor.graph, coupling, moments)
+            return {op.layer: importance[coupling.bundles[op]] for op in layers}
+
+        found = by_layer(editor.coupling, list(filter(is_dense, editor.coupling.layers)))
+        if writers := [op for stream in editor.streams.values() for op in stream.writers]:
+            found |= by_layer(couple(editor.graph, by_position=False), writers)
+        return cls(moments, found)
 
     def ranking(self, coupling: Coupling) -> Ranking:
         ranking = Ranking.uniform(coupling)
@@ -68,19 +77,27 @@ def _apply(editor: Editor, evidence: Evidence, edits: list[Edit]) -> None:
     editor.apply(*edits)
 
 
-def alive_after(editor: Editor, coupling: Coupling, ranking: Ranking, shares: dict[str, float]) -> np.ndarray:
-    """Which bundles stay when the groups of each writer keep about its share."""
-    groups, alive = groups_by_writer(editor, coupling), np.ones_like(coupling.frozen)
-    for layer, share in shares.items():
-        alive &= to_width(coupling, groups.get(layer, []), ranking, share)
-    return alive
+def _outside_streams(editor: Editor, layers: Iterable[str]) -> list[str]:
+    within = {op.layer for stream in editor.streams.values() for op in stream.writers}
+    return [layer for layer in layers if layer not in within]
 
 
 def prune_layers(editor: Editor, shares: dict[str, float], evidence: Evidence | None = None) -> None:
+    """The groups of each writer keep about its share, and so does a stream of shuffles that it opens."""
     if unknown := sorted(set(shares) - set(groups_by_writer(editor, editor.coupling))):
         raise UserError(f"This model has no layer '{unknown[0]}' whose channels can be pruned.")
-    known = evidence or Evidence.gather(editor)
-    _apply(editor, known, edits_for(editor, lambda each: alive_after(editor, each, known.ranking(each), shares)))
+    known, rerouting = evidence or Evidence.gather(editor), Rerouting(editor)
+    for layer, stream in editor.streams.items():
+        rerouting.narrow(stream, nearest_width(stream.width, shares.get(layer, 1)), known.importance)
+
+    def decide(coupling: Coupling) -> np.ndarray:
+        groups, ranking = groups_by_writer(editor, coupling), known.ranking(coupling)
+        alive = np.ones_like(coupling.frozen)
+        for layer in _outside_streams(editor, shares):
+            alive &= to_width(coupling, groups.get(layer, []), ranking, shares[layer])
+        return alive
+
+    _apply(editor, known, rerouting.after(edits_for(editor, decide)))
 
 
 def _writers(editor: Editor, pattern: str) -> list[str]:
@@ -113,7 +130,9 @@ def _prune(editor: Editor, options: L1Options) -> None:
 
 
 def _candidates(editor: Editor) -> dict[str, list[Settings]]:
-    sizes = {layer: max(map(len, groups)) for layer, groups in groups_by_writer(editor, editor.coupling).items()}
+    groups = groups_by_writer(editor, editor.coupling)
+    sizes = {layer: max(map(len, groups[layer])) for layer in _outside_streams(editor, groups)}
+    sizes |= {layer: stream.width for layer, stream in editor.streams.items() if layer in groups}
     return {
         layer: [{"keep": round(width / size, 4)} for width in aligned_widths(size)] for layer, size in sizes.items()
     }

@@ -110,6 +110,17 @@ class Survey:
             )
             yield Option(step, self._effect(SAVED, step.layer, 1 - after / before), tried[1])
 
+    def _stream(self, step: Step) -> Iterator[Option]:
+        """A stream of shuffles keeps other channels at each width, so each is measured."""
+        if tried := self._try(step):
+            before, after = (
+                np.array([(op.inputs[0].channels, op.channels) for op in layers_of(graph)])
+                for graph in (self.graph, tried[0])
+            )
+            effect = np.zeros((len(ROWS), len(before)))
+            effect[[INPUTS_LOST, OUTPUTS_LOST]] = 1 - (after / before).T
+            yield Option(step, effect, tried[1])
+
     def _widths(self, groups: list[np.ndarray], steps: list[Step]) -> Iterator[Option]:
         """Elimination gives the next layers' error at every width, and a few widths show what that does in the end."""
         coupling, ranking = self.editor.coupling, self.evidence.ranking(self.editor.coupling)
@@ -135,12 +146,14 @@ class Survey:
     def _options(self, costs: CostModel) -> list[Option]:
         groups = groups_by_writer(self.editor, self.editor.coupling)
         widths = {layer: [step for step in self._offered["prune"] if step.layer == layer] for layer in groups}
+        streams = [step for layer in self.editor.streams for step in widths.pop(layer, [])]
         names = (op.layer for op in layers_of(self.graph))
         shares = dict(zip(names, costs.terms.sum(axis=0) * costs.scales, strict=True))
         units = dict.fromkeys(step.layer for step in self._offered["block"])
         dearest = sorted(units, key=shares.__getitem__)[-UNITS_FOR_BLOCKS:]
         work: list[Callable[[], Iterator[Option]]] = [
             *(partial(self._removals, step) for step in self._offered["drop"]),
+            *(partial(self._stream, step) for step in streams),
             *(partial(self._widths, groups[layer], steps) for layer, steps in widths.items() if steps),
             *(partial(self._blocks, costs, step) for step in self._offered["block"] if step.layer in dearest),
         ]
