@@ -36,6 +36,8 @@ def _kind(box: Box) -> int:
 
 
 class DetectRecipe(Recipe):
+    kept_once_begun = "features", "features_rate"
+
     alpha: PositiveFloat = 0.75  # the width of the centre kernel, relative to the box
     box_loss: Literal["l1", "giou"] = "l1"
     foreground_weight: NonNegativeFloat = 1.0
@@ -54,6 +56,7 @@ class Detect(Task):
     name, noun, metric = "detect", "detection", "map50"
     default_model, extra_channels = "tcpd", BOX_CHANNELS["detect"]
     has_heatmaps = True
+    round_gains = 0.5, 0.78
     decode = staticmethod(centres.decode)  # type: ignore[assignment]
     recipes: ClassVar = {
         "default": DetectRecipe(
@@ -62,6 +65,8 @@ class Detect(Task):
             optimiser="adamw",
             learning_rate=3e-3,
             tuning_rate=0.33,
+            features=1.0,
+            features_rate=3.0,
             weight_decay=0.05,
             clip=10.0,
             average=0.05,

@@ -1,6 +1,6 @@
 """What every task's training recipes have. A task subclasses `Recipe` to add fields of its own."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -10,6 +10,8 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Recipe(Record):
+    kept_once_begun: ClassVar[tuple[str, ...]] = ()  # the settings whose defaults differ between releases
+
     epochs: PositiveInt
     batch_size: PositiveInt
     optimiser: Literal["sgd", "adam", "adamw"]

@@ -130,7 +130,8 @@ class TrainingRun:
     unrecorded: set[str] = field(default_factory=set)  # the recipe's settings that are newer than this work
 
     def as_begun(self, training: Training | None, named: Collection[str]) -> Self:
-        """Work that began before a setting existed goes on without it, and its record never gains it.
+        """Work that began before a setting existed goes on without it, and its record never gains it. Work that
+        began under another release's default keeps that.
 
         Settings that the user has `named` stand, so that such work is refused.
         """
@@ -138,7 +139,8 @@ class TrainingRun:
             return self
         recorded = in_full(training.settings)
         later = (type(self.recipe).model_fields.keys() - training.settings.keys() - set(named)) & recorded.keys()
-        recipe = self.recipe.model_copy(update={name: recorded[name] for name in later})
+        kept = later | (set(self.recipe.kept_once_begun) - set(named))
+        recipe = self.recipe.model_copy(update={name: recorded[name] for name in kept})
         return replace(self, recipe=recipe, unrecorded=later)
 
     def _settings(self, corpus: Corpus) -> Settings:

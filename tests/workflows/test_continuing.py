@@ -221,3 +221,15 @@ def test_such_a_detector_is_found_done_once_it_has_been_continued(cli, monkeypat
     tensors = {name: tensor.clone() for name, tensor in load_file("out.checkpoint").items()}
     save_file(tensors, "out.checkpoint", {"run": json.dumps(record)})
     assert cli(*command)["history"] == cli(*command)["history"]
+
+
+def test_a_detector_begun_without_feature_distillation_goes_on_without_it(cli, monkeypatch):
+    monkeypatch.setattr("compress.data.synthetic.SCENES", 40)
+    command = "train", "tcpd-compressed", "--data", "synthetic", "--epochs", 1, "--out", "out"
+    cli(*command)
+    record = json.loads((path := Path("out/training.json")).read_text())
+    record["settings"] |= {"features": 0.0, "features_rate": 1.0}
+    path.write_text(json.dumps(record))
+    assert cli(*command)["history"] == record["history"]
+    monkeypatch.setattr("compress.commands.groups.TrainingOptions.changes", lambda _: {"features": 1})
+    assert "features was 0.0 and is now 1.0" in refused(cli, *command)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from compress.workflows.search.allowance import Allowance
 from compress.workflows.search.solver import Forecast
-from compress.workflows.search.trial import ROUND_GAINS, STILL_LEARNING, Trial
+from compress.workflows.search.trial import STILL_LEARNING, Trial
 
 TRAINED_PLANS = 5
 WORTH_TRYING = 0.95  # the most that a plan may cost, of what the best so far does
@@ -27,6 +27,7 @@ class Climb:
     left: list[Forecast]  # the plans that may still be tried, the dearest first
     allowance: Allowance
     round_ends: list[int]  # in epochs
+    round_gains: tuple[float, float]  # the share of the divergence that each later round is expected to leave
     damage: float = FIRST_DAMAGE  # that the next plan is aimed at
     finished: list[Trial] = field(default_factory=list)
     best: Trial | None = None  # the fastest within the budget
@@ -43,7 +44,7 @@ class Climb:
 
     def _divergence_after(self, round_number: int, trial: Trial) -> float:
         """As expected from the round that `trial` has had, which may be earlier or later."""
-        shares = [math.prod(ROUND_GAINS[:number]) for number in range(len(self.round_ends))]
+        shares = [math.prod(self.round_gains[:number]) for number in range(len(self.round_ends))]
         return trial.judgement.divergence * shares[round_number] / shares[bisect_left(self.round_ends, trial.epochs)]
 
     def _is_no_faster(self, trial: Trial) -> bool:

@@ -14,6 +14,7 @@ from compress.errors import UserError
 from compress.graph.copying import float_copy
 from compress.methods.plan import Plan, Step, apply_plan
 from compress.runtimes import RUNTIMES
+from compress.tasks import task_of
 from compress.workflows.search import costs
 from compress.workflows.search.allowance import Allowance, Judgement
 from compress.workflows.search.climb import AIMED_ROUND, WORTH_TRYING, Climb
@@ -208,7 +209,8 @@ class Search:
 
     def _climb(self, allowance: Allowance, precision: str) -> Iterator[Trial]:
         """Every trained model that was within the budget when it was judged."""
-        climb = Climb(self._forecasts(precision), allowance, self._round_ends())
+        round_gains = task_of(self.subject.original).round_gains
+        climb = Climb(self._forecasts(precision), allowance, self._round_ends(), round_gains)
         while forecast := climb.next_plan():
             for trial in self._rounds(forecast.steps, precision):
                 if not climb.needs_more(trial):

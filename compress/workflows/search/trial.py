@@ -9,7 +9,6 @@ from compress.workflows.search.meter import Cost
 
 # Each round has its own schedule, so that any round ends in a finished model.
 ROUND_ENDS = (1 / 15, 1 / 3, 1)  # as shares of the most epochs
-ROUND_GAINS = (0.75, 0.9)  # the share of the divergence that each later round is expected to leave
 PAYS = 0.95  # a round that leaves more than this is the last
 STILL_LEARNING = 2 / 3  # a round that leaves less of the divergence than this shows that the next will pay well
 

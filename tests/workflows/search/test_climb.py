@@ -7,12 +7,13 @@ from compress.workflows.search.solver import Forecast
 from compress.workflows.search.trial import Trial, end_of_round
 
 ENDS = {2: 1.0, 10: 0.75, 30: 0.675}  # with the share of the first round's divergence that is left
+GAINS = 0.75, 0.9
 
 
 def climbed(max_loss, loss_per_divergence=10.0, timed=lambda share: share):
     """Made-up plans with exact scores. Returns the climb, and the epochs that each plan had."""
     plans = [Forecast(steps=[], share=0.95**number, damage=0.01 * 1.1**number) for number in range(1, 60)]
-    climb = Climb(plans, Allowance(Judgement(score=90, jackknife=[], divergence=0), max_loss), list(ENDS))
+    climb = Climb(plans, Allowance(Judgement(score=90, jackknife=[], divergence=0), max_loss), list(ENDS), GAINS)
     while plan := climb.next_plan():
         cost = Cost(share=timed(plan.share), at_most=1, original=1)
         for epochs, left in ENDS.items():
@@ -44,7 +45,7 @@ def test_it_stops_when_a_cheaper_plan_turns_out_no_faster():
 
 @pytest.mark.parametrize(("error", "first", "goes_on"), [(3, 0.2, True), (3, 0.12, False), (0.5, 0.2, False)])
 def test_a_plan_that_val_cannot_vouch_for_trains_on_while_it_learns_fast(error, first, goes_on):
-    climb = Climb([], Allowance(Judgement(score=90, jackknife=[0, 0], divergence=0), 1.5), list(ENDS))
+    climb = Climb([], Allowance(Judgement(score=90, jackknife=[0, 0], divergence=0), 1.5), list(ENDS), GAINS)
     climb.allowance.seen.append(Judgement(score=80, jackknife=[error, -error], divergence=0.5))
     for epochs, score, divergence in (2, 85, first), (10, 90, 0.1):
         judgement = Judgement(score=score, jackknife=[error, -error], divergence=divergence)
