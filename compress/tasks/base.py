@@ -40,6 +40,7 @@ class Task(ABC):
     default_model: ClassVar[str] = "mobilenet-v2"
     extra_channels: ClassVar[int] = 0  # of the output layer, after those of the classes
     has_heatmaps: ClassVar[bool] = False
+    loss_growth: ClassVar = 2.5  # the loss grows with this power of the damage: small changes tip answers both ways
     round_gains: ClassVar = 0.75, 0.9  # of the divergence: what the search's second and third rounds tend to leave
     replayable: ClassVar[bool] = False  # whether its targets are one tensor, and its loss never waits for the GPU
     decode: ClassVar[Callable[[Any], Any] | None] = None  # work after the network that is worth timing

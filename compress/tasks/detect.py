@@ -56,6 +56,7 @@ class Detect(Task):
     name, noun, metric = "detect", "detection", "map50"
     default_model, extra_channels = "tcpd", BOX_CHANNELS["detect"]
     has_heatmaps = True
+    loss_growth = 1.5
     round_gains = 0.5, 0.78
     decode = staticmethod(centres.decode)  # type: ignore[assignment]
     recipes: ClassVar = {

@@ -13,9 +13,9 @@ import numpy as np
 from compress.card import Record
 from compress.measure import statistics
 from compress.store.results import Score
+from compress.tasks.base import Task
 
-GROWTH = 2.5  # the loss grows with this power of the divergence: small changes tip answers both ways alike
-SPREAD = 0.25  # and its standard error with this power
+SPREAD = 0.25  # a loss's standard error grows with this power of the divergence
 DOUBT = 0.7  # how far a model's loss may be from what its divergence predicts, as a share of that
 MARGIN = 0.5  # standard errors that are added to an estimate
 REFUTING_ERRORS = 2  # once a model has lost so many standard errors more than predicted, only scores count
@@ -36,6 +36,7 @@ class Allowance:
     original: Judgement
     max_loss: float
     seen: list[Judgement] = field(default_factory=list)
+    growth: float = Task.loss_growth
 
     def _measured(self, judgement: Judgement) -> tuple[float, float]:
         """The loss on val, and its standard error."""
@@ -43,9 +44,9 @@ class Allowance:
         return self.original.score - judgement.score, statistics.standard_error(before, after)
 
     def _rate(self) -> tuple[float, float]:
-        """The loss over divergence ** GROWTH, and its standard error. All models share the same images, so
+        """The loss over divergence ** growth, and its standard error. All models share the same images, so
         more of them make it no surer than the most damaged does alone."""
-        harms = np.array([each.divergence**GROWTH for each in self.seen])
+        harms = np.array([each.divergence**self.growth for each in self.seen])
         if not harms.any():
             return 0.0, np.inf
         losses, errors = np.array([self._measured(each) for each in self.seen]).T
@@ -53,11 +54,10 @@ class Allowance:
         is_refuted = (losses > (1 + DOUBT) * rate * harms + REFUTING_ERRORS * errors + ROUNDING).any()
         return rate, np.inf if is_refuted else float(errors[harms.argmax()] / harms.max())
 
-    @staticmethod
-    def _bound(loss: float, error: float, divergence: float, rate: float, rate_error: float) -> float:
+    def _bound(self, loss: float, error: float, divergence: float, rate: float, rate_error: float) -> float:
         if not error or np.isinf(rate_error):
             return loss + MARGIN * error
-        predicted, doubt = rate * divergence**GROWTH, np.hypot(DOUBT * rate, rate_error) * divergence**GROWTH
+        predicted, doubt = rate * divergence**self.growth, np.hypot(DOUBT * rate, rate_error) * divergence**self.growth
         trust = doubt**2 / (doubt**2 + error**2)  # in the score
         return float(trust * loss + (1 - trust) * predicted + MARGIN * error * trust**0.5)
 
@@ -82,10 +82,10 @@ class Allowance:
         (loss, error), (rate, rate_error) = self._measured(like), self._rate()
         if not error or not like.divergence:  # no luck is involved, so the loss is in proportion
             return min(1.0, like.divergence * self.max_loss / loss) if loss > 0 else max(2 * like.divergence, 0.01)
-        luck = loss - rate * like.divergence**GROWTH
+        luck = loss - rate * like.divergence**self.growth
         # Luck and error both come from the answers that differ, which are fewer at a smaller divergence.
         spreads = (DIVERGENCES / like.divergence) ** SPREAD
-        losses = rate * DIVERGENCES**GROWTH + luck * spreads
+        losses = rate * DIVERGENCES**self.growth + luck * spreads
         bounds = np.array(
             [self._bound(*each, rate, rate_error) for each in zip(losses, error * spreads, DIVERGENCES, strict=True)]
         )

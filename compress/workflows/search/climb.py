@@ -73,7 +73,9 @@ class Climb:
             return
         within = self.allowance.admits(trial.judgement)
         aim = self.allowance.divergence_allowed(trial.judgement) * AIM
-        reached = self._divergence_after(min(AIMED_ROUND, len(self.round_ends) - 1), trial)
+        runs_to_the_end = self.round_gains[0] < STILL_LEARNING and self.allowance.is_unresolved(trial.judgement)
+        last = len(self.round_ends) - 1
+        reached = self._divergence_after(last if runs_to_the_end else min(AIMED_ROUND, last), trial)
         self.damage = forecast.damage * (aim / max(reached, 1e-9)) ** (1 / DAMAGE_EXPONENT)
         if not within:
             self.left = [each for each in self.left if WORTH_TRYING * each.share >= forecast.share]

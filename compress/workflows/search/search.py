@@ -232,7 +232,8 @@ class Search:
 
     def _for_accuracy(self, max_loss: float) -> Trial:
         self.trials.append(original := self._original("fp32"))
-        allowance, precision = Allowance(original.judgement, max_loss), self.precision or "fp32"
+        allowance = Allowance(original.judgement, max_loss, growth=task_of(self.subject.original).loss_growth)
+        precision = self.precision or "fp32"
         within = [(1.0, original)]  # each with its share of the original's time in fp32
         if int8 := self._int8_original():
             self.trials.append(int8)

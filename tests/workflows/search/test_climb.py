@@ -1,5 +1,7 @@
 import pytest
 
+from compress.tasks.classify import Classify
+from compress.tasks.detect import Detect
 from compress.workflows.search.allowance import Allowance, Judgement
 from compress.workflows.search.climb import TRAINED_PLANS, Climb
 from compress.workflows.search.meter import Cost
@@ -66,3 +68,28 @@ def test_a_small_divergence_vouches_for_a_model_only_until_scores_refute_it(earl
 
     seen = [judged(34, 0.64), judged(earlier_score, 0.014), judged(96, 0.01)]
     assert Allowance(judged(98, 0, error=0), 1, seen).admits(seen[-1]) is admitted
+
+
+@pytest.mark.parametrize(("task", "admitted"), [(Classify, True), (Detect, False)])
+def test_a_detector_is_expected_to_lose_more_at_a_small_divergence(task, admitted):
+    def judged(score, divergence, error):
+        return Judgement(score=score, jackknife=[error, -error], divergence=divergence)
+
+    seen = [judged(62, 0.42, error=2.5), judged(73, 0.135, error=1.8)]
+    assert Allowance(judged(73.4, 0, error=0), 1.5, seen, task.loss_growth).admits(seen[-1]) is admitted
+
+
+def test_plans_are_aimed_at_the_last_round_where_it_will_be_run_anyway():
+    def next_damage(last_gain, error):
+        climb = Climb(
+            [], Allowance(Judgement(score=90, jackknife=[0, 0], divergence=0), 1), list(ENDS), (0.5, last_gain)
+        )
+        judgement = Judgement(score=70, jackknife=[error, -error], divergence=0.5)
+        cost = Cost(share=0.5, at_most=0.5, original=1)
+        trial = Trial(steps=[], epochs=2, precision="fp32", judgement=judgement, cost=cost)
+        assert not climb.needs_more(trial)
+        climb.finish(Forecast(steps=[], share=0.5, damage=0.36), trial)
+        return climb.damage
+
+    assert next_damage(0.7, error=3) > next_damage(0.9, error=3)
+    assert next_damage(0.7, error=0.5) == next_damage(0.9, error=0.5)
