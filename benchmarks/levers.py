@@ -18,7 +18,7 @@ from compress.report.table import Cell, Table, number, ratio
 from compress.store import versioned
 from compress.store.results import BASELINE, METRICS
 
-LEVERS = {"resize": "a smaller input", "drop": "blocks removed", "prune": "narrower layers"}
+LEVERS = {"resize": "a smaller input", "grey": "one colour", "drop": "blocks removed", "prune": "narrower layers"}
 BLOCKS, TRAINED = "the papers' blocks", "distillation"
 
 

@@ -8,7 +8,7 @@ from compress.commands.options import split
 from compress.errors import check_choice
 
 LINUX_TARGETS = ("x86-64-avx2", "x86-64-avx512", "x86-64-avx512-vnni", "arm64", "arm64-dotprod")
-METHODS = ("ghost", "ghost-pe", "ghost-pc", "micro", "l1", "width", "prune", "drop", "resize")
+METHODS = ("ghost", "ghost-pe", "ghost-pc", "micro", "l1", "width", "prune", "drop", "resize", "grey")
 CHOICES: dict[str, Collection[str]] = {
     "target": ("host", *LINUX_TARGETS, "android-arm64", "android-arm64-dotprod"),
     "method": METHODS,

@@ -14,7 +14,7 @@ from compress.files import validate
 from compress.graph.copying import copy_model
 from compress.graph.counts import count
 from compress.graph.trace import example_like
-from compress.methods import drop, edits, ghost, l1, micro, prune, resize, width
+from compress.methods import drop, edits, ghost, grey, l1, micro, prune, resize, width
 from compress.methods.editor import Editor
 from compress.methods.edits.materialise import has_computed_weights
 from compress.methods.method import CommonOptions, Method
@@ -31,6 +31,7 @@ METHODS = {
     "prune": prune.PRUNE,
     "drop": drop.DROP,
     "resize": resize.RESIZE,
+    "grey": grey.GREY,
 }
 PAPER_METHODS = ("ghost", "ghost-pe", "ghost-pc", "micro", "l1", "width")  # what a study compares by default
 HOW_MUCH = {"drop": "--blocks", "resize": "--scale"}

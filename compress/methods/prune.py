@@ -35,15 +35,19 @@ class Evidence:
         moments = {} if editor.images is None else input_moments(editor.model, editor.graph, editor.images)
 
         def by_layer(coupling: Coupling, layers: list[Op]) -> dict[str, np.ndarray]:
+            """Of the outputs of these layers, which include all that read them."""
             if editor.images is None:
                 importance = by_l1_norm(coupling).importance
             else:
-                importance = elimination_errors(editor.graph, coupling, moments)
+                importance = elimination_errors(
+                    editor.graph, coupling, {op.layer: moments[op.layer] for op in layers if op.layer in moments}
+                )
             return {op.layer: importance[coupling.bundles[op]] for op in layers}
 
         found = by_layer(editor.coupling, list(filter(is_dense, editor.coupling.layers)))
-        if writers := [op for stream in editor.streams.values() for op in stream.writers]:
-            found |= by_layer(couple(editor.graph, by_position=False), writers)
+        for stream in editor.streams.values():
+            by_channel = by_layer(couple(editor.graph, by_position=False), list(filter(is_dense, stream.layers)))
+            found |= {op.layer: by_channel[op.layer] for op in stream.writers}
         return cls(moments, found)
 
     def ranking(self, coupling: Coupling) -> Ranking:
@@ -83,12 +87,13 @@ def _outside_streams(editor: Editor, layers: Iterable[str]) -> list[str]:
 
 
 def prune_layers(editor: Editor, shares: dict[str, float], evidence: Evidence | None = None) -> None:
-    """The groups of each writer keep about its share, and so does a stream of shuffles that it opens."""
+    """The groups of each writer keep about its share, and so does a stream of shuffles that it writes."""
     if unknown := sorted(set(shares) - set(groups_by_writer(editor, editor.coupling))):
         raise UserError(f"This model has no layer '{unknown[0]}' whose channels can be pruned.")
     known, rerouting = evidence or Evidence.gather(editor), Rerouting(editor)
-    for layer, stream in editor.streams.items():
-        rerouting.narrow(stream, nearest_width(stream.width, shares.get(layer, 1)), known.importance)
+    for stream in editor.streams.values():
+        share = min(shares.get(op.layer, 1) for op in stream.writers)
+        rerouting.narrow(stream, nearest_width(stream.width, share), known.importance)
 
     def decide(coupling: Coupling) -> np.ndarray:
         groups, ranking = groups_by_writer(editor, coupling), known.ranking(coupling)

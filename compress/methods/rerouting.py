@@ -36,9 +36,10 @@ def _routes(graph: Graph, stream: Stream) -> list[Route]:
     return list(found.values())
 
 
-def _matched(wanted: list[Route], offered: list[Route]) -> dict[int, dict[int, int]]:
+def _matched(wanted: list[Route], offered: list[Route]) -> dict[int, dict[int, int]] | None:
     """By operator, the offered channel for each wanted place. A route takes the first with the same stops. Rounding
     leaves a few that have none: they are pieced together from those that share most stops, and a refit mends the joins.
+    None if a stop is not offered at all.
     """
     alike: dict[frozenset[Stop], list[Route]] = defaultdict(list)
     for route in offered:
@@ -53,7 +54,10 @@ def _matched(wanted: list[Route], offered: list[Route]) -> dict[int, dict[int, i
         if same := alike[frozenset(route)]:
             take(route, same.pop(0))
     for route in wanted:
-        while route and (nearest := max(offered, key=lambda other: len(route.keys() & other.keys()))):
+        while route:
+            nearest = max(offered, key=lambda other: len(route.keys() & other.keys()))
+            if route.keys().isdisjoint(nearest):
+                return None
             take(route, nearest)
     return found
 
@@ -95,7 +99,8 @@ class Rerouting:
             return max(written[number][place] for (number, _), place in route.items() if number in written)
 
         offered = sorted(_routes(self.editor.graph, stream), key=importance_of, reverse=True)
-        found = _matched(_routes(graph, Stream(couple(graph), stream.shuffles)), offered)
+        if not (found := _matched(_routes(graph, Stream(couple(graph), stream.shuffles)), offered)):
+            return
         for side in stream.sides:
             self._keep(stream, side, width, [channel for _, channel in sorted(found[side.number].items())])
 

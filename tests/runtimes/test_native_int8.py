@@ -47,3 +47,22 @@ def test_a_channel_without_weights_keeps_its_bias(target):
     with torch.no_grad():
         expand.weight[::2], expand.bias[::2] = 1e-12, 2
     assert error(in_int8(model, x, target), model(x)) < 0.03
+
+
+@pytest.mark.parametrize("target", ["host", "x86-64-avx2"])
+@pytest.mark.parametrize(
+    ("colours", "kernel", "stride", "padding", "dilation"),
+    [(1, 3, 2, 1, 1), (1, (4, 1), 1, 0, 1), (3, 3, (1, 2), (2, 1), 2), (3, 4, 4, 0, 1)],
+)
+def test_one_colour_is_multiplied_as_bytes(target, colours, kernel, stride, padding, dilation):
+    x, conv = torch.rand(2, colours, 131, 150), nn.Conv2d(1, 24, kernel, stride, padding, dilation)
+    conv.register_forward_pre_hook(lambda _, inputs: inputs[0][:, -1:])
+    model = nn.Sequential(conv, nn.ReLU(), nn.MaxPool2d(3, 2, 1))
+    assert error(in_int8(model, x, target), model(x)) < 0.02
+
+
+def test_a_sigmoid_that_is_a_score_keeps_its_smallest_values():
+    x, scores = torch.rand(2, 3, 9, 9), nn.Conv2d(16, 8, 1)
+    nn.init.constant_(scores.bias, -12)
+    model = nn.Sequential(nn.Conv2d(3, 16, 1), scores, nn.Sigmoid())
+    np.testing.assert_allclose(in_int8(model, x), model(x).detach(), rtol=0.05)

@@ -6,13 +6,14 @@ A kind of edit is a subclass of `Edit`, with its own name in the field `edit` an
 from torch import nn
 
 from compress.card import Edit, card_of, update_card
+from compress.methods.edits.grey import Grey
 from compress.methods.edits.materialise import Materialise
 from compress.methods.edits.remove import Remove
 from compress.methods.edits.replace import Replace
 from compress.methods.edits.resize import Resize
 from compress.methods.edits.select import Select, SelectTensors, SetWidths
 
-__all__ = ["Materialise", "Remove", "Replace", "Resize", "Select", "SelectTensors", "SetWidths", "apply"]
+__all__ = ["Grey", "Materialise", "Remove", "Replace", "Resize", "Select", "SelectTensors", "SetWidths", "apply"]
 
 
 def apply(model: nn.Module, edit: Edit) -> nn.Module:

@@ -6,10 +6,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from compress.runtimes.native.node import Node, Users, ordered, users_of
+from compress.runtimes.native.node import Node, Users, Window, ordered, users_of
 from compress.runtimes.native.operators.convolution import Conv
 from compress.runtimes.native.operators.elementwise import Affine
-from compress.runtimes.native.operators.resampling import Pad
+from compress.runtimes.native.operators.parts import Part
+from compress.runtimes.native.operators.resampling import FILLS_A_RUN, Pad, Stacking
 
 Kind = TypeVar("Kind", bound=Node)
 
@@ -86,3 +87,24 @@ def pad_dense_windows(outputs: list[Node]) -> None:
                 for source in conv.inputs
             ]
             conv.window = replace(window, padding=(0, 0))
+
+
+def stack_grey_rows(outputs: list[Node]) -> None:
+    """In int8, one colour would fill a quarter of each dot product. The rows of the padded window fill the rest."""
+    for conv in ordered(outputs):
+        if not isinstance(conv, Conv) or len(conv.inputs) > 1 or conv.window.kernel[0] not in FILLS_A_RUN:
+            continue
+        (source,), (part,), window = conv.inputs, conv.parts, conv.window
+        if not source.planar or len(part.channels) > 1 or not part.statistics:
+            continue
+        image, padding = (source.inputs[0], source.padding) if isinstance(source, Pad) else (source, (0, 0))
+        rows, stacking = (
+            np.arange(window.kernel[0]),
+            Stacking(int(part.channels[0]), window.stride[0], window.dilation[0]),
+        )
+        shape = conv.size[0], source.size[1], len(rows)
+        conv.inputs = [
+            Pad(inputs=[image], shape=shape, layer=conv.layer, planar=True, padding=padding, stacking=stacking)
+        ]
+        conv.parts = [Part(rows, part.weight.swapaxes(1, 3), part.statistics.of(np.zeros_like(rows)))]
+        conv.window = Window((1, window.kernel[1]), (1, window.stride[1]), (1, window.dilation[1]))

@@ -11,6 +11,7 @@ The steps fold into the weights, which are then rounded with one scale for each 
 The second sum is a constant, and joins the bias.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,12 +27,12 @@ from compress.runtimes.native.node import Node, Users, ordered, users_of
 from compress.runtimes.native.operators import byte_pairs
 from compress.runtimes.native.operators.convolution import Conv, Quantisation
 from compress.runtimes.native.operators.copies import Remap
-from compress.runtimes.native.operators.elementwise import Affine, Quantise, Unary
+from compress.runtimes.native.operators.elementwise import Affine, Binary, Quantise, Unary
 from compress.runtimes.native.operators.integer_winograd import IntegerWinograd
 from compress.runtimes.native.operators.parts import LEVELS, Part, Statistics
-from compress.runtimes.native.operators.resampling import ImageBytes, Pad, Upsample
+from compress.runtimes.native.operators.resampling import FILLS_A_RUN, IMAGE_RUN, ImageBytes, Pad, Upsample
 from compress.runtimes.native.operators.windows import MaxPool
-from compress.runtimes.native.passes import fold_affines
+from compress.runtimes.native.passes import fold_affines, stack_grey_rows
 from compress.runtimes.native.targets import Target
 
 LARGEST_WEIGHT, LARGEST_BIAS = 127, 2**28
@@ -41,6 +42,15 @@ Dense = Conv | IntegerWinograd
 
 def _floats(values: ArrayLike) -> np.ndarray:
     return np.asarray(values, np.float32)
+
+
+def _image_readers(op: Op, colours: np.ndarray) -> Iterator[tuple[Op, np.ndarray]]:
+    """The convolutions that read these colours as they are, and which of them each does."""
+    for user in op.users:
+        if user.kind == "conv":
+            yield user, colours
+        elif user.kind in ("pad", "select"):
+            yield from _image_readers(user, colours[list(user.attrs["index"])] if user.kind == "select" else colours)
 
 
 def calibrate(model: nn.Module, images: Tensor) -> dict[int, Statistics]:
@@ -57,14 +67,13 @@ def calibrate(model: nn.Module, images: Tensor) -> dict[int, Statistics]:
     for image in images.split(1):
         graph = trace(model, image, observe=observe, rewrite=Decompositions())
     card = card_of(model)
-    if card.source and card.preprocess:  # a new image may be darker or brighter than any of these
+    if card.source and card.preprocess and card.preprocess.channels == images.shape[1]:
         mean, deviation = _floats(card.preprocess.mean), _floats(card.preprocess.std)
-        padded = (user for op in graph.ops[0].users if op.kind == "pad" for user in op.users)
-        for op in (*graph.ops[0].users, *padded):
-            if op.kind == "conv" and len(mean) == op.inputs[0].channels:
-                old = seen[op.number]
-                low, high = np.minimum(old.low, -mean / deviation), np.maximum(old.high, (1 - mean) / deviation)
-                seen[op.number] = Statistics(low, high, old.mean)
+        black, white = -mean / deviation, (1 - mean) / deviation  # which a new image may have, if none of these does
+        for op, colours in _image_readers(graph.ops[0], np.arange(len(mean))):
+            old = seen[op.number]
+            low, high = np.minimum(old.low, black[colours]), np.maximum(old.high, white[colours])
+            seen[op.number] = Statistics(low, high, old.mean)
     return seen
 
 
@@ -132,8 +141,11 @@ def _levels(source: Node, grid: Grid, users: Users, alone: bool, target: Target)
     dtype, shift = np.dtype(target.activations), grid.zero + 0.5
     if source.planar:
         scale, shift = _floats(1 / grid.step), _floats(shift)
-        image, padding = (source.inputs[0], source.padding) if isinstance(source, Pad) else (source, (0, 0))
-        return ImageBytes(inputs=[image], shape=source.shape, dtype=dtype, padding=padding, scale=scale, shift=shift)
+        image = source.inputs[0] if isinstance(source, Pad) else source
+        places: dict[str, Any] = {
+            name: getattr(source, name) for name in ("padding", "stacking") if source is not image
+        }
+        return ImageBytes(inputs=[image], shape=source.shape, dtype=dtype, scale=scale, shift=shift, **places)
     is_only_reader = all(users[each] == [source] for each in source.inputs)
     if alone and isinstance(source, Remap) and is_only_reader and (places := source.places_of_channels()) is not None:
         inside = _levels(source.inputs[0], Grid(grid.step[places], grid.zero[places]), users, alone, target)
@@ -192,12 +204,21 @@ def _fold_steps(conv: IntegerWinograd, grids: list[Grid], target: Target) -> Non
 def _is_worth_rounding(conv: Dense, target: Target) -> bool:
     """An image's few channels fill only one run, which pays with three or four of them and a dot product of four."""
     if any(source.planar for source in conv.inputs):
-        return len(conv.inputs) == 1 and conv.inputs[0].channels in (3, 4) and target.dot == 4
+        fills_the_run = len(conv.parts[0].channels) in FILLS_A_RUN and conv.inputs[0].channels in FILLS_A_RUN
+        return len(conv.inputs) == 1 and fills_the_run and target.dot == IMAGE_RUN
     return conv.needs_rows or conv.channels > 1  # one output costs less than rounding its inputs would
+
+
+def _is_gate(node: Unary, users: Users) -> bool:
+    """A sigmoid that only weighs a map. One that is a score must keep the order of its smallest values."""
+    weighs = [isinstance(user, Binary) and user.function == "mul" for user in users[node]]
+    return node.function == "silu" or (node.function == "sigmoid" and bool(weighs) and all(weighs))
 
 
 def quantise(outputs: list[Node], target: Target) -> list[Dense]:
     """In place: the convolutions that have statistics, and that it makes faster. Returns them."""
+    if target.dot == IMAGE_RUN:
+        stack_grey_rows(outputs)
     nodes = ordered(outputs)
     convs = [node for node in nodes if isinstance(node, Dense) and node.parts[0].statistics]
     convs = [conv for conv in convs if _is_worth_rounding(conv, target)]
@@ -225,7 +246,7 @@ def quantise(outputs: list[Node], target: Target) -> list[Dense]:
             _fold_steps(conv, own, target)
         conv.inputs = list(map(in_levels, conv.inputs, own))
         for user in users[conv]:
-            if isinstance(user, Unary) and user.function == "silu":  # the layer's own error is far larger
-                user.function = "rough_silu"
+            if isinstance(user, Unary) and _is_gate(user, users):  # the layer's own error is far larger
+                user.function = f"rough_{user.function}"
     fold_affines(outputs)
     return convs

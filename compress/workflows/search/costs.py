@@ -56,27 +56,23 @@ class CostModel:
     prices: Prices
     terms: np.ndarray  # 4 × layers
     scales: np.ndarray  # from each layer's terms to its share of the original's cost
-    rest: float  # the share that belongs to no layer
 
     @classmethod
     def fitted(cls, graph: Graph, prices: Prices, profile: Sequence[Layer] = ()) -> "CostModel":
         layers = layers_of(graph)
         terms = np.array([_terms(op, prices) for op in layers], dtype=float).reshape(-1, 4).T
-        predicted, rest = terms.sum(axis=0), 0.0
-        measured = np.zeros(len(layers))
+        predicted, measured = terms.sum(axis=0), np.zeros(len(layers))
+        charged = np.arange(len(layers)) == 0
         for kernel in profile:
-            own = predicted * [op.layer in kernel.layers for op in layers]
-            if own.any():
-                measured += kernel.ms * own / own.sum()
-            else:
-                rest += kernel.ms
+            own = np.array([op.layer in kernel.layers for op in layers], dtype=bool)
+            charged = own if own.any() else charged  # a copy shrinks with the layers that made what it copies
+            measured[charged] += kernel.ms * predicted[charged] / predicted[charged].sum()
         costs = measured if measured.any() else predicted
-        total = costs.sum() + rest
-        return cls(prices, terms, costs / predicted / total, rest / total)
+        return cls(prices, terms, costs / predicted / costs.sum())
 
-    def resized(self, graph: Graph, area: float) -> "CostModel":
-        """For the same model traced at another size, with that share of the pixels."""
-        return CostModel(self.prices, CostModel.fitted(graph, self.prices).terms, self.scales, self.rest * area)
+    def resized(self, graph: Graph) -> "CostModel":
+        """For the same model traced at another size."""
+        return CostModel(self.prices, CostModel.fitted(graph, self.prices).terms, self.scales)
 
     def layer_shares(self, effects: np.ndarray) -> np.ndarray:
         inputs, outputs, present, unswapped = np.moveaxis(1 - effects, -2, 0).clip(min=0)
@@ -85,4 +81,4 @@ class CostModel:
 
     def share(self, effects: np.ndarray) -> np.ndarray:
         """Of the original's cost, for each of any number of effects."""
-        return self.layer_shares(effects).sum(axis=-1) + self.rest
+        return self.layer_shares(effects).sum(axis=-1)

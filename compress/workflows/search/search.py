@@ -23,7 +23,7 @@ from compress.workflows.search.journal import Journal
 from compress.workflows.search.meter import Cost, Meter
 from compress.workflows.search.solver import Forecast
 from compress.workflows.search.subject import Subject
-from compress.workflows.search.survey import Survey
+from compress.workflows.search.survey import OWN_LEVERS, Survey
 from compress.workflows.search.trial import PAYS, ROUND_ENDS, Trial, end_of_round
 
 # Towards a goal of speed:
@@ -39,10 +39,11 @@ def _digest(steps: list[Step]) -> str:
 def summary(steps: list[Step]) -> str:
     methods = [step.method for step in steps]
     parts = [f"input scaled by {step.options().scale:g}" for step in steps if step.method == "resize"]
+    parts += ["one colour read"] * ("grey" in methods)
     counts = {
         "{} block{} removed": methods.count("drop"),
         "{} width{} narrowed": methods.count("prune"),
-        "{} unit{} swapped": sum(method not in ("resize", "drop", "prune") for method in methods),
+        "{} unit{} swapped": sum(method not in OWN_LEVERS for method in methods),
     }
     parts += [text.format(count, "s" * (count > 1)) for text, count in counts.items() if count]
     return ", ".join(parts) or "the original"

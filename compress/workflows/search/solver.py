@@ -29,7 +29,9 @@ class Forecast(Record):
 
 
 def _replaces(new: Step, old: Step) -> bool:
-    return is_within(old.layer, new.layer) if new.method == "drop" else old.layer == new.layer
+    if new.method == "drop":
+        return is_within(old.layer, new.layer)
+    return old.layer == new.layer and (old.method == "grey") == (new.method == "grey")  # which spares the outputs
 
 
 def descend(costs: CostModel, options: list[Option]) -> Iterator[Forecast]:

@@ -19,6 +19,7 @@ from compress.graph.residuals import is_within
 from compress.graph.trace import Graph, trace
 from compress.methods.budget import to_width
 from compress.methods.editor import Editor
+from compress.methods.grey import COLOURS
 from compress.methods.plan import Plan, Step, apply_plan, candidates
 from compress.methods.prune import Evidence, groups_by_writer
 from compress.workflows.search.costs import (
@@ -39,6 +40,7 @@ QUICK_REFIT = 0.125  # of the others: what each candidate is refitted on
 PROBED_SHARES = (0.6, 0.25)  # the widths at which a layer's damage is measured
 # The share of a smaller input's damage that counts. Training undoes more of it than of a lost block's or channel's.
 RESIZE_WEIGHT = 0.5
+OWN_LEVERS = ("resize", "grey", "drop", "prune")  # every other method swaps in one of the papers' blocks
 UNITS_FOR_BLOCKS = 3  # the dearest: on the others, a block saves too little to be worth judging
 
 
@@ -72,7 +74,7 @@ class Survey:
         """By method, with all of the papers' blocks as one."""
         found = defaultdict(list)
         for step in candidates(self.editor):
-            found[step.method if step.method in ("resize", "drop", "prune") else "block"].append(step)
+            found[step.method if step.method in OWN_LEVERS else "block"].append(step)
         return found
 
     @cached_property
@@ -109,6 +111,10 @@ class Survey:
                 for graph in (self.graph, tried[0])
             )
             yield Option(step, self._effect(SAVED, step.layer, 1 - after / before), tried[1])
+
+    def _grey(self, step: Step) -> Iterator[Option]:
+        if tried := self._try(step):
+            yield Option(step, self._effect(INPUTS_LOST, step.layer, 1 - 1 / COLOURS), tried[1])
 
     def _stream(self, step: Step) -> Iterator[Option]:
         """A stream of shuffles keeps other channels at each width, so each is measured."""
@@ -153,6 +159,7 @@ class Survey:
         dearest = sorted(units, key=shares.__getitem__)[-UNITS_FOR_BLOCKS:]
         work: list[Callable[[], Iterator[Option]]] = [
             *(partial(self._removals, step) for step in self._offered["drop"]),
+            *(partial(self._grey, step) for step in self._offered["grey"]),
             *(partial(self._stream, step) for step in streams),
             *(partial(self._widths, groups[layer], steps) for layer, steps in widths.items() if steps),
             *(partial(self._blocks, costs, step) for step in self._offered["block"] if step.layer in dearest),
@@ -168,8 +175,7 @@ class Survey:
             tried = self._try(step)
             if tried and len(layers_of(tried[0])) == len(layers_of(self.graph)):
                 graph, damage = tried[0], RESIZE_WEIGHT * tried[1]
-                area = np.prod(graph.ops[0].shape) / self.example.numel()
-                for each in descend(costs.resized(graph, float(area)), options):
+                for each in descend(costs.resized(graph), options):
                     together = math.hypot(damage, each.damage)  # once trained, the larger hides most of the smaller
                     found.append(Forecast(steps=[step, *each.steps], share=each.share, damage=together))
         return frontier(found)

@@ -11,8 +11,10 @@ import compress
 from compress.blocks.layers import ConvUnit
 from compress.card import card_of, example_for, update_card
 from compress.graph.counts import count
+from compress.graph.trace import trace
 from compress.measure.corpus import Corpus
 from compress.store.folder import calibration_of, fingerprint
+from compress.store.results import Layer
 from compress.tasks import task_of
 from compress.training.loop import Trainer
 from compress.workflows.search import costs, on_data
@@ -71,6 +73,14 @@ def test_forecast_macs_are_those_of_the_built_models():
     for each in forecasts[:: len(forecasts) // 4]:
         built = survey.build(each.steps)
         assert count(built, example_for(built)).macs / count(model, images[:1]).macs == pytest.approx(each.share, 0.05)
+
+
+def test_a_copy_is_charged_to_the_layer_before_it():
+    graph = trace(nn.Sequential(nn.Conv2d(3, 8, 1), nn.Conv2d(8, 8, 1)), torch.zeros(1, 3, 8, 8))
+    kernels = {("0",): 1, ("shuffle",): 2, ("1",): 5}
+    profile = [Layer(layers=layers, operators="", macs=0, ms=ms) for layers, ms in kernels.items()]
+    model = costs.CostModel.fitted(graph, costs.NATIVE["int8"], profile)
+    assert model.layer_shares(np.zeros((len(costs.ROWS), 2))) == pytest.approx([3 / 8, 5 / 8])
 
 
 def judged(loss, error, divergence):

@@ -37,15 +37,15 @@ def _sigmoid(v: hl.Expr, times: hl.Expr | int = 1) -> hl.Expr:
     return times / (1 + _exp2(v * f32(-math.log2(math.e))))
 
 
-def _rough_silu(v: hl.Expr) -> hl.Expr:
-    """Within 0.002, in half of the instructions. The sigmoid is a ratio of polynomials, which meets 0 and 1 at ±9."""
+def _rough_sigmoid(v: hl.Expr) -> hl.Expr:
+    """In half of the instructions, and close enough to keep SiLU within 0.002. It meets 0 and 1 at ±9."""
     t = hl.clamp(v, -9, 9)
     square = t * t
     numerator, denominator = (
         f32(789.43716) + f32(14.327926) * square,
         f32(3184.009) + (f32(313.02441) + square) * square,
     )
-    return v * (f32(0.5) + t * numerator / denominator)
+    return f32(0.5) + t * numerator / denominator
 
 
 def _tanh(v: hl.Expr) -> hl.Expr:
@@ -88,7 +88,8 @@ UNARY: dict[str, Callable[..., hl.Expr]] = {
     "leaky_relu": lambda v, slope: hl.select(v > 0, v, v * f32(slope)),
     "sigmoid": _sigmoid,
     "silu": lambda v: _sigmoid(v, times=v),
-    "rough_silu": _rough_silu,
+    "rough_sigmoid": _rough_sigmoid,
+    "rough_silu": lambda v: v * _rough_sigmoid(v),
     "tanh": _tanh,
     "gelu": lambda v: v * (1 + hl.erf(v * f32(0.5**0.5))) / 2,
     "gelu_tanh": lambda v: v * _sigmoid(f32(2 * (2 / math.pi) ** 0.5) * (v + f32(0.044715) * v * v * v)),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import reduce
 from operator import add, or_
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import halide as hl
 import numpy as np
@@ -15,14 +15,24 @@ from compress.runtimes.native.prefetch import Prefetch
 from compress.runtimes.native.targets import LINE_FLOATS, Target
 
 PREFETCHED_BYTES, ROWS_AHEAD = 64 << 10, 4  # an image is read in short bursts, which the CPU does not foresee
+IMAGE_RUN, FILLS_A_RUN = 4, (3, 4)  # the bytes of a pixel in int8, and the numbers of channels that repay them
+
+
+class Stacking(NamedTuple):
+    """One plane of an image, with the rows that a window covers standing in for channels."""
+
+    plane: int
+    stride: int
+    dilation: int
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
 class Pad(Node):
     """Zeros around the input, which starts at `padding`. It may be cut short after that, to this node's size."""
 
-    padding: Size
+    padding: Size = (0, 0)
     zero: np.ndarray | None = None  # in a quantised tensor, what stands for it in each channel
+    stacking: Stacking | None = None
 
     role = Role.LIGHT
 
@@ -31,19 +41,26 @@ class Pad(Node):
         return True
 
     def settings(self, layout: Layout) -> object:
-        return self.padding
+        return self.padding, self.stacking
 
     def constants(self, layout: Layout) -> Constants:
         return {} if self.zero is None else {"zero": layout.per_channel(self.zero)}
+
+    def _plane_and_row(self, channel: hl.Var | int) -> tuple[Any, Any]:
+        if not self.stacking:
+            return channel, y
+        return self.stacking.plane, y * self.stacking.stride + channel * self.stacking.dilation
 
     def _padded(self, pipeline: Pipeline, channel: hl.Var | int) -> hl.Expr:
         top, left = self.padding
         zero = 0 if self.zero is None else pipeline.constants[self, "zero"][channel]
         (source,) = self.inputs
-        value, column_inside, row_inside = pipeline.read_clamped(source, x - left, y - top, channel)
+        plane, row = self._plane_and_row(channel)
+        value, column_inside, row_inside = pipeline.read_clamped(source, x - left, row - top, plane)
         if source.planar and source.nbytes(pipeline.target) > PREFETCHED_BYTES:
             height, width = source.size
-            ahead = c, hl.min(x * LINE_FLOATS, width - 1), hl.min(y + ROWS_AHEAD, height - 1)
+            plane, row = self._plane_and_row(c)
+            ahead = plane, hl.min(x * LINE_FLOATS, width - 1), hl.min(row + ROWS_AHEAD, height - 1)
             prefetch = Prefetch(pipeline.funcs[source], (x, c, y), ahead)
             pipeline.prefetches[self].append(prefetch)
             value += prefetch.zero(x // LINE_FLOATS, channel, y)
@@ -78,7 +95,7 @@ class ImageBytes(Pad):
     shift: np.ndarray
 
     def width(self, target: Target) -> int:
-        return 4
+        return IMAGE_RUN
 
     def constants(self, layout: Layout) -> Constants:
         return {"scale": self.scale, "shift": self.shift}
@@ -93,7 +110,7 @@ class ImageBytes(Pad):
         return hl.extract_bits(halide_type(self.dtype), word[x, y], 8 * c)
 
     def schedule(self, pipeline: Pipeline, func: hl.Func) -> None:
-        func.bound(c, 0, 4).split(x, x, xi, min(pipeline.target.lanes, self.shape[1]), SHIFT)
+        func.bound(c, 0, IMAGE_RUN).split(x, x, xi, min(pipeline.target.lanes, self.shape[1]), SHIFT)
         func.fuse(c, xi, xi).vectorize(xi)  # the form in which Halide sees that the bytes stay where they are
         self._prefetch(pipeline, func)
         pipeline.inner[self].compute_at(func, x).store_in(hl.MemoryType.Register).vectorize(x)
