@@ -47,3 +47,11 @@ def test_narrow_groups_read_channels_that_lie_in_several_tensors(precision):
 @pytest.mark.parametrize(("target", "precision"), [("arm64", "fp32"), ("arm64", "int8"), ("arm64-dotprod", "int8")])
 def test_on_arm(target, precision):
     check(8, 5, 3, 1, 7, precision, run_on_arm, target=target)
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+def test_wide_groups_of_few_inputs_are_one_kernel(precision):
+    model, image = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 80, 1, groups=2)), torch.randn(1, 3, 9, 9) / 2
+    program = compiled(model, (3, 9, 9), precision)
+    assert sum("1" in step.layers and step.macs > 0 for step in program.steps) == 1
+    assert error(run(program, image).ravel(), model(image).flatten()) < TOLERANCES[precision]

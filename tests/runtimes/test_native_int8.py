@@ -66,3 +66,12 @@ def test_a_sigmoid_that_is_a_score_keeps_its_smallest_values():
     nn.init.constant_(scores.bias, -12)
     model = nn.Sequential(nn.Conv2d(3, 16, 1), scores, nn.Sigmoid())
     np.testing.assert_allclose(in_int8(model, x), model(x).detach(), rtol=0.05)
+
+
+@pytest.mark.parametrize("target", ["host", "x86-64-avx2"])
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.ReLU6])
+def test_pooled_sums_keep_a_norms_negative_scales_and_the_ceiling(target, activation):
+    x, norm = torch.rand(2, 3, 21, 18), nn.BatchNorm2d(20).eval()
+    nn.init.uniform_(norm.weight, -20, 20)
+    model = nn.Sequential(nn.Conv2d(3, 20, 3), norm, activation(), nn.MaxPool2d(3, 2, 1))
+    assert error(in_int8(model, x, target), model(x)) < 0.03

@@ -32,7 +32,7 @@ from compress.runtimes.native.operators.integer_winograd import IntegerWinograd
 from compress.runtimes.native.operators.parts import LEVELS, Part, Statistics
 from compress.runtimes.native.operators.resampling import FILLS_A_RUN, IMAGE_RUN, ImageBytes, Pad, Upsample
 from compress.runtimes.native.operators.windows import MaxPool
-from compress.runtimes.native.passes import fold_affines, stack_grey_rows
+from compress.runtimes.native.passes import fold_affines, stack_grey_rows, substitute
 from compress.runtimes.native.targets import Target
 
 LARGEST_WEIGHT, LARGEST_BIAS = 127, 2**28
@@ -215,6 +215,18 @@ def _is_gate(node: Unary, users: Users) -> bool:
     return node.function == "silu" or (node.function == "sigmoid" and bool(weighs) and all(weighs))
 
 
+def _pool_sums(conv: Conv, users: Users) -> None:
+    """A max pooling of floats takes the integer sums instead, which leaves fewer to scale and to rectify."""
+    chain: list[Node] = [conv]
+    while len(users[chain[-1]]) == 1 and len(chain) < 3:
+        chain += users[chain[-1]]
+    match chain:
+        case [_, Unary(function="relu" | "relu6") as activation, MaxPool() as pool]:
+            pooled, unit = replace(pool, inputs=[conv], dtype=np.dtype("int32")), _floats(conv.keep_integers())
+            scaled = Affine(inputs=[pooled], shape=pool.shape, layer=pool.layer, scale=unit, shift=np.zeros_like(unit))
+            substitute(replace(activation, inputs=[scaled], shape=pool.shape), pool, users)
+
+
 def quantise(outputs: list[Node], target: Target) -> list[Dense]:
     """In place: the convolutions that have statistics, and that it makes faster. Returns them."""
     if target.dot == IMAGE_RUN:
@@ -249,4 +261,8 @@ def quantise(outputs: list[Node], target: Target) -> list[Dense]:
             if isinstance(user, Unary) and _is_gate(user, users):  # the layer's own error is far larger
                 user.function = f"rough_{user.function}"
     fold_affines(outputs)
+    users = users_of(ordered(outputs))
+    for conv in convs:
+        if isinstance(conv, Conv):
+            _pool_sums(conv, users)
     return convs

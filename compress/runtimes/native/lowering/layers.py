@@ -16,6 +16,7 @@ from compress.runtimes.native.operators.resampling import Upsample
 from compress.runtimes.native.operators.windows import Depthwise, MaxPool
 
 WIDEST_VECTOR = 16
+FEW_INPUTS = 8  # over all groups and taps. Multiplying zeros then costs less than joining the groups' outputs
 
 
 def _size(op: Op) -> Size:
@@ -33,7 +34,7 @@ def _window(op: Op, kernel: Size) -> tuple[Op, Window]:
 def _bundled_groups(weight: np.ndarray, groups: int) -> Iterator[tuple[slice, range, np.ndarray]]:
     """The outputs, inputs and filters of each node. Groups narrower than a vector share one, with zeros between."""
     outputs, inputs = len(weight) // groups, weight.shape[1]
-    together = max(1, WIDEST_VECTOR // outputs)
+    together = groups if groups * weight[0].size <= FEW_INPUTS else max(1, WIDEST_VECTOR // outputs)
     for first in range(0, groups, together):
         count = min(together, groups - first)
         rows, columns = (
