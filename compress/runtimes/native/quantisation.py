@@ -141,11 +141,9 @@ def _levels(source: Node, grid: Grid, users: Users, alone: bool, target: Target)
     dtype, shift = np.dtype(target.activations), grid.zero + 0.5
     if source.planar:
         scale, shift = _floats(1 / grid.step), _floats(shift)
-        image = source.inputs[0] if isinstance(source, Pad) else source
-        places: dict[str, Any] = {
-            name: getattr(source, name) for name in ("padding", "stacking") if source is not image
-        }
-        return ImageBytes(inputs=[image], shape=source.shape, dtype=dtype, scale=scale, shift=shift, **places)
+        pad = source if isinstance(source, Pad) else Pad(inputs=[source], shape=source.shape)
+        fields: dict[str, Any] = {"shape": pad.shape, "padding": pad.padding, "stacking": pad.stacking}
+        return ImageBytes(inputs=pad.inputs, dtype=dtype, scale=scale, shift=shift, **fields)
     is_only_reader = all(users[each] == [source] for each in source.inputs)
     if alone and isinstance(source, Remap) and is_only_reader and (places := source.places_of_channels()) is not None:
         inside = _levels(source.inputs[0], Grid(grid.step[places], grid.zero[places]), users, alone, target)
