@@ -101,10 +101,13 @@ class Conv(Node):
     def pairs_bytes(self) -> bool:
         return self.parts[0].scales is not None
 
+    def _fits_blocks(self, count: int) -> bool:
+        return self.pairs_bytes and sum(part.weight[0].size for part in self.parts) <= count * BLOCK * self.run
+
     @property
     def _is_one_block(self) -> bool:
         """Its sums need no loop, so a panel's weights can stay in registers while the pixels pass."""
-        return self.pairs_bytes and sum(part.weight[0].size for part in self.parts) <= BLOCK * self.run
+        return self._fits_blocks(1)
 
     @property
     def _rescales(self) -> bool:
@@ -141,6 +144,8 @@ class Conv(Node):
         region = rows, layout.size(self)[1]
         if self._is_one_block and vectors % 2 == 0:  # narrowing the sums is half of the work, and takes two at once
             return Tile(2, min(4, region[1]), 1)
+        if self._fits_blocks(2) and vectors == 3:  # likewise, for a whole pixel
+            return Tile(3, min(2, region[1]), 1)
         return best_tile(vectors, region, target, self.quantisation is not None, layout.panel_threads)
 
     @property
@@ -285,7 +290,8 @@ class Conv(Node):
         func.reorder(ci, xi, yi, *tile_loops).never_partition([x, y])
         sums.compute_at(func, tile_loops[0]).store_in(hl.MemoryType.Register)
         narrowing = 4 // func.type().bytes()  # so many vectors of floats are packed into one before it is stored
-        unroll_vectors(func, gcd(narrowing, tile.vectors) * target.lanes, ci).unroll(xi).unroll(yi)
+        together = tile.vectors if self.pairs_bytes and narrowing > 1 else gcd(narrowing, tile.vectors)
+        unroll_vectors(func, together * target.lanes, ci).unroll(xi).unroll(yi)
         unroll_vectors(sums, target.lanes).unroll(x).unroll(y)
         paced_by_loads = tile.vectors == 1 and not target.multiplies_by_lane
         for number, loop in enumerate(loops):
