@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, count, product
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import fmean, geometric_mean, median
 
 import torch_pruning
 from torch import nn
@@ -96,15 +96,17 @@ def comparison(analysis: Analysis, precisions: dict[str, str]) -> tuple[str, Tab
     score = partial(common.score_of, analysis)
     theirs = [entry for entry in analysis.models if entry.name not in precisions]
     sound = [timed for entry in theirs for timed in analysis.peers(entry, "int8")]
+
+    def rival_at(least: float) -> Timed:
+        return fastest(timed for timed in sound if score(timed) >= least) or max(sound, key=score)
+
     matches: list[dict[str, Cell | str]] = []
-    gains = []
     for name, precision in precisions.items():
         own = {timed.timing.runtime: timed for timed in analysis.timed.values() if timed.timing.model == name}
         ours = analysis.timed[name, NATIVE, precision]
-        rival = fastest(timed for timed in sound if score(timed) >= score(ours)) or max(sound, key=score)
+        rival = rival_at(score(ours))
         scores = {"top-1": number(score(ours), 1), "rival": rival.title, "its top-1": number(score(rival), 1)}
         matches.append({"model": name} | scores | {f"on {each}": ratio(gain(rival, own[each])) for each in own})
-        gains.append(rival.ms / ours.ms)
 
     def record(timed: Timed) -> dict[str, Cell | str]:
         names: dict[str, Cell | str] = timed.timing.model_dump(include={"model", "runtime", "precision"})
@@ -112,9 +114,11 @@ def comparison(analysis: Analysis, precisions: dict[str, str]) -> tuple[str, Tab
 
     found = [analysis.timed[name, NATIVE, precision] for name, precision in precisions.items()]
     best = filter(None, (analysis.best_other(entry, "int8") for entry in theirs))
+    mean_score, mean_ms = fmean(map(score, found)), geometric_mean(timed.ms for timed in found)
+    rival = rival_at(mean_score)
     answer = (
-        f"On native, the search's models are {geometric_mean(gains):.2f}× as fast as their rivals in the geometric "
-        f"mean, from {min(gains):.2f}× to {max(gains):.2f}×."
+        f"On average, the search's models score {mean_score:.1f}, and on native are {rival.ms / mean_ms:.2f}× as fast "
+        f"as their rival: {rival.title}, which scores {score(rival):.1f}."
     )
     rule = "A model's rival is the fastest of the others to score as well, or else their best."
     notes = [tables.conditions(analysis), "Each other model is on its fastest runtime that keeps its score."]
