@@ -42,6 +42,7 @@ class Task(ABC):
     has_heatmaps: ClassVar[bool] = False
     loss_growth: ClassVar = 2.5  # the loss grows with this power of the damage: small changes tip answers both ways
     round_gains: ClassVar = 0.75, 0.9  # of the divergence: what the search's second and third rounds tend to leave
+    search_length: ClassVar = 1  # the most epochs for a model within a budget of points, as a multiple of the recipe's
     replayable: ClassVar[bool] = False  # whether its targets are one tensor, and its loss never waits for the GPU
     decode: ClassVar[Callable[[Any], Any] | None] = None  # work after the network that is worth timing
 

@@ -58,6 +58,7 @@ class Detect(Task):
     has_heatmaps = True
     loss_growth = 1.5
     round_gains = 0.5, 0.78
+    search_length = 3  # at a smaller size, it is still learning fast at the recipe's end
     decode = staticmethod(centres.decode)  # type: ignore[assignment]
     recipes: ClassVar = {
         "default": DetectRecipe(

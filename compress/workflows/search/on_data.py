@@ -99,8 +99,11 @@ def search_on_data(
             original = train_model(original, copy_model, corpus, config, out.with_name(f"{out.name}.{ORIGINAL}")).model
             subject = CorpusSubject(original, corpus, config)
             meter = Meter(subject, runtime, bench.threads, Path(scratch))
+        exact_epochs = "epochs" in config.changes
+        if goal.max_loss is not None and not exact_epochs:
+            subject.epochs = subject.recipe.epochs * subject.task.search_length
         key = cluster.on_first(partial(_key, original, corpus, config, runtime, bench.threads))
-        search = Search(subject, goal, meter, Journal(work / key, original), precision, "epochs" in config.changes)
+        search = Search(subject, goal, meter, Journal(work / key, original), precision, exact_epochs)
         chosen = search.run()
     found = found_by(search, chosen)
     result = _measured(original, found, bench, corpus)

@@ -13,6 +13,7 @@ from compress.card import card_of, example_for, update_card
 from compress.graph.counts import count
 from compress.graph.trace import trace
 from compress.measure.corpus import Corpus
+from compress.measure.latency import TimingConfig
 from compress.store.folder import calibration_of, fingerprint
 from compress.store.results import Layer
 from compress.tasks import task_of
@@ -216,6 +217,24 @@ def test_a_detector_is_trained_at_smaller_sizes_until_one_harms_it(monkeypatch, 
     search = Search(subject, Goal(max_loss=2), Meter(subject, "torch", 1, Path()), Journal(Path("journal"), model))
     assert card_of(search.model_of(search.run())).preprocess.size == (harmless_from, harmless_from)
     assert taught == [(side, None) for side in tried]
+
+
+@pytest.mark.parametrize(
+    ("goal", "changes", "most"),
+    [({"max_loss": 9}, {}, 90), ({"max_loss": 9}, {"epochs": 4}, 4), ({"max_macs": 0.9}, {}, 30)],
+)
+def test_a_detector_may_train_longer_for_a_budget_of_points(monkeypatch, goal, changes, most):
+    def stop(search):
+        raise InterruptedError(search.subject.epochs)
+
+    monkeypatch.setattr(Search, "run", stop)
+    monkeypatch.setattr(on_data, "check_reach", Mock())
+    corpus = Corpus("synthetic")
+    model = compress.create("tcpd-compressed", len(corpus.dataset.classes), 128)
+    update_card(model, trained="all", class_names=tuple(corpus.dataset.classes))
+    bench = TimingConfig(runtimes=("torch",))
+    with pytest.raises(InterruptedError, match=f"^{most}$"):
+        on_data.search_on_data(model, corpus, Goal(**goal), TrainingConfig(changes=changes), bench, lambda: Path("out"))
 
 
 def test_a_resized_detector_learns_from_its_own_frames_and_no_teacher():
