@@ -39,15 +39,15 @@ class Evidence:
             if editor.images is None:
                 importance = by_l1_norm(coupling).importance
             else:
-                importance = elimination_errors(
-                    editor.graph, coupling, {op.layer: moments[op.layer] for op in layers if op.layer in moments}
-                )
+                of_readers = {op.layer: moments[op.layer] for op in layers if op.layer in moments}
+                importance = elimination_errors(editor.graph, coupling, of_readers)
             return {op.layer: importance[coupling.bundles[op]] for op in layers}
 
         found = by_layer(editor.coupling, list(filter(is_dense, editor.coupling.layers)))
-        for stream in editor.streams.values():
-            by_channel = by_layer(couple(editor.graph, by_position=False), list(filter(is_dense, stream.layers)))
-            found |= {op.layer: by_channel[op.layer] for op in stream.writers}
+        if streams := editor.streams.values():
+            layers = [op for stream in streams for op in stream.layers if is_dense(op)]
+            by_channel = by_layer(couple(editor.graph, by_position=False), layers)
+            found |= {op.layer: by_channel[op.layer] for stream in streams for op in stream.writers}
         return cls(moments, found)
 
     def ranking(self, coupling: Coupling) -> Ranking:

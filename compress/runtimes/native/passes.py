@@ -98,10 +98,8 @@ def stack_grey_rows(outputs: list[Node]) -> None:
         if not source.planar or len(part.channels) > 1 or not part.statistics:
             continue
         image, padding = (source.inputs[0], source.padding) if isinstance(source, Pad) else (source, (0, 0))
-        rows, stacking = (
-            np.arange(window.kernel[0]),
-            Stacking(int(part.channels[0]), window.stride[0], window.dilation[0]),
-        )
+        rows = np.arange(window.kernel[0])
+        stacking = Stacking(int(part.channels[0]), window.stride[0], window.dilation[0])
         shape = conv.size[0], source.size[1], len(rows)
         conv.inputs = [
             Pad(inputs=[image], shape=shape, layer=conv.layer, planar=True, padding=padding, stacking=stacking)
