@@ -1,5 +1,6 @@
 """Small networks, files and results for the tests."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,9 @@ from compress.store.results import Entry, Machine, Protocol, Result, Run, Timing
 ROOT = Path(__file__).parents[1]
 TINY = f"{Path(__file__).with_name('networks.py')}:tiny"
 needs_native = pytest.mark.skipif(not has_native(), reason="Halide is not installed")
+needs_arm_tools = pytest.mark.skipif(
+    not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-gcc")), reason="needs Arm tools"
+)
 
 
 class Residual(nn.Module):

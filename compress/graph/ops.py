@@ -29,6 +29,7 @@ tensors of indices shows where every element goes.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,3 +67,15 @@ class Op:
         # A transposed convolution has a filter for each input value, and the others for each output value.
         values = self.inputs[0].shape if self.kind == "conv_transpose" else self.shape
         return math.prod(values[1:]) * self.attrs["weight"][0].numel()
+
+
+def convolutions_of(op: Op, channels: list[int] | None = None) -> Iterator[tuple[Op, list[int]]]:
+    """Those that read these of its channels as they are, through padding and selection, with the channels of each."""
+    channels = list(range(op.channels)) if channels is None else channels
+    for user in op.users:
+        if user.kind == "conv":
+            yield user, channels
+        elif user.kind == "pad":
+            yield from convolutions_of(user, channels)
+        elif user.kind == "select":
+            yield from convolutions_of(user, [channels[each] for each in user.attrs["index"]])

@@ -34,7 +34,7 @@ METHODS = {
     "grey": grey.GREY,
 }
 PAPER_METHODS = ("ghost", "ghost-pe", "ghost-pc", "micro", "l1", "width")  # what a study compares by default
-HOW_MUCH = {"drop": "--blocks", "resize": "--scale"}
+HOW_MUCH = {"drop": "--blocks", "resize": "--scale", "grey": None}
 
 if TYPE_CHECKING:
 
@@ -58,9 +58,9 @@ def check_options(name: str, options: CommonOptions) -> Method:
     method = METHODS[check_choice("method", name, METHODS)]
     macs, keep = getattr(options, "macs", None), getattr(options, "keep", None)
     if macs is not None and not method.budgeted:
-        raise UserError(
-            f"--macs applies to l1, prune and width. For {name}, choose how much with {HOW_MUCH.get(name, '--layers')}."
-        )
+        option = HOW_MUCH.get(name, "--layers")
+        advice = f" For {name}, choose how much with {option}." if option else ""
+        raise UserError(f"--macs applies to l1, prune and width.{advice}")
     if keep is not None and ("keep" not in method.options.model_fields or macs is not None):
         raise UserError("keep applies to l1 and prune, in place of macs. Drop one of them.")
     return method

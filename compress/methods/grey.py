@@ -5,7 +5,7 @@ from torch import nn
 
 from compress.card import preprocess_of
 from compress.errors import UserError
-from compress.graph.ops import Op
+from compress.graph.ops import Op, convolutions_of
 from compress.methods.editor import Editor
 from compress.methods.edits.grey import GREEN, Grey
 from compress.methods.method import CommonOptions, Method, Settings
@@ -18,10 +18,9 @@ LEAST_CORRELATION = 0.9999  # between the colours of images that count as grey
 def _stem(editor: Editor) -> Op | None:
     """The plain convolution that reads the image, perhaps after padding."""
     image = editor.graph.ops[0]
-    padded = (user for op in image.users if op.kind == "pad" for user in op.users)
-    for op in (*image.users, *padded):
-        is_plain = op.kind == "conv" and isinstance(op.module, nn.Conv2d) and editor.graph.editable(op)
-        if is_plain and op.attrs["weight"].shape[1] == image.channels == COLOURS:
+    for op, colours in convolutions_of(image):
+        is_plain = isinstance(op.module, nn.Conv2d) and editor.graph.editable(op) and op.attrs["groups"] == 1
+        if is_plain and image.channels == COLOURS and colours == list(range(COLOURS)):
             return op
     return None
 

@@ -22,14 +22,11 @@ from compress.outputs import leaves
 from compress.runtimes import has_native
 from compress.runtimes.artefact import Artefact
 from compress.store import results
-from tests.helpers import TINY, Residual, error, mixed, needs_native
+from tests.helpers import TINY, Residual, error, mixed, needs_arm_tools, needs_native
 from tests.weights import lively
 
 X = torch.randn(1, 3, 32, 48, generator=torch.Generator().manual_seed(0))
 needs_gcc = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
-ARM = pytest.mark.skipif(
-    not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-gcc")), reason="needs Arm tools"
-)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +48,10 @@ def test_exports_match_pytorch_through_a_shuffle(tmp_path, kind, out, file, engi
     ("target", "precision"),
     [
         ("host", "fp32"),
-        *(pytest.param(*each, marks=ARM) for each in (("arm64", "fp32"), ("arm64", "int8"), ("arm64-dotprod", "int8"))),
+        *(
+            pytest.param(*each, marks=needs_arm_tools)
+            for each in (("arm64", "fp32"), ("arm64", "int8"), ("arm64-dotprod", "int8"))
+        ),
     ],
 )
 def test_the_c_example_gives_pythons_outputs_and_boxes(tmp_path, target, precision):

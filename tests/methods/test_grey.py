@@ -55,6 +55,13 @@ def test_a_model_without_three_colours_is_refused():
         compress.swap(classifier(ConvUnit(1, 8), width=8), "grey", GREY[:1, :1])
 
 
+def test_a_stem_that_reads_the_colours_in_another_order_is_refused():
+    stem = nn.Conv2d(3, 16, 3)
+    stem.register_forward_pre_hook(lambda _, inputs: inputs[0][:, [2, 1, 0]])
+    with pytest.raises(compress.UserError, match="three colours"):
+        compress.swap(unpadded(stem), "grey", GREY[:1])
+
+
 @pytest.mark.parametrize("runtime", ["onnxruntime", "openvino", "litert", "native"])
 def test_every_runtime_runs_it(runtime):
     if runtime not in compress.runtimes.default_peers():

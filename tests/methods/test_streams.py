@@ -12,6 +12,7 @@ from compress.blocks.layers import ConvUnit
 from compress.card import card_of
 from compress.methods.editor import Editor
 from compress.methods.plan import Plan, Step, apply_plan, candidates
+from compress.methods.rerouting import _matched
 from tests.helpers import Shuffled, classifier, error
 from tests.weights import lively
 
@@ -79,6 +80,10 @@ def test_routes_that_the_wide_model_lacks_use_no_channel_twice_and_are_refitted(
     rough, refitted = (pruned(model, {"0.conv": 0.7}, images) for images in (None, X))
     assert refitted[-1].in_features == 80
     assert error(refitted(X), model(X)) < 0.5 * error(rough(X), model(X))
+
+
+def test_a_route_through_a_stop_that_none_offers_has_no_match():
+    assert _matched([{(1, 0): 0, (2, 0): 0}], [{(1, 0): 5}]) is None
 
 
 def test_a_stream_stays_if_its_width_is_in_the_code():

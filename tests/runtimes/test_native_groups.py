@@ -1,14 +1,12 @@
 """Convolutions in narrow groups, which native runs as one kernel."""
 
-import shutil
-
 import pytest
 import torch
 from torch import nn
 
 pytest.importorskip("halide")
 
-from tests.helpers import error
+from tests.helpers import error, needs_arm_tools
 from tests.runtimes.test_native_winograd import compiled, run, run_on_arm
 
 TOLERANCES = {"fp32": 1e-5, "int8": 0.03}
@@ -41,9 +39,7 @@ def test_narrow_groups_read_channels_that_lie_in_several_tensors(precision):
     assert error(run(program, image).ravel(), model(image).flatten()) < TOLERANCES[precision]
 
 
-@pytest.mark.skipif(
-    not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-gcc")), reason="needs Arm tools"
-)
+@needs_arm_tools
 @pytest.mark.parametrize(("target", "precision"), [("arm64", "fp32"), ("arm64", "int8"), ("arm64-dotprod", "int8")])
 def test_on_arm(target, precision):
     check(8, 5, 3, 1, 7, precision, run_on_arm, target=target)

@@ -8,7 +8,7 @@ from torch import nn
 from compress import runtimes
 from compress.machine import instruction_sets
 from compress.runtimes.base import Job
-from tests.helpers import error, needs_native
+from tests.helpers import error, needs_arm_tools, needs_native
 
 pytestmark = [needs_native, pytest.mark.skipif("AVX2" not in instruction_sets(), reason="needs an x86 CPU")]
 
@@ -59,6 +59,16 @@ def test_one_colour_is_multiplied_as_bytes(target, colours, kernel, stride, padd
     conv.register_forward_pre_hook(lambda _, inputs: inputs[0][:, -1:])
     model = nn.Sequential(conv, nn.ReLU(), nn.MaxPool2d(3, 2, 1))
     assert error(in_int8(model, x, target), model(x)) < 0.02
+
+
+@needs_arm_tools
+@pytest.mark.parametrize("target", ["arm64", "arm64-dotprod"])
+def test_one_colour_on_arm(target):
+    from tests.runtimes.test_native_winograd import compiled, run_on_arm
+
+    model = nn.Sequential(nn.Conv2d(1, 24, 3, 2, 1), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
+    program, x = compiled(model, (1, 31, 50), "int8", target=target), torch.randn(1, 1, 31, 50) / 2
+    assert error(run_on_arm(program, x), model(x).flatten()) < 0.03
 
 
 def test_a_sigmoid_that_is_a_score_keeps_its_smallest_values():

@@ -2,7 +2,6 @@
 
 import ctypes
 import random
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -21,7 +20,7 @@ from compress.runtimes.native.build import bundle, runs_here
 from compress.runtimes.native.llvm_linker import link
 from compress.runtimes.native.operators import winograd, winograd_plan
 from compress.runtimes.native.program import compile_program
-from tests.helpers import error
+from tests.helpers import error, needs_arm_tools
 from tests.weights import lively
 
 TOLERANCE = 1e-5  # of the largest output
@@ -119,9 +118,7 @@ def test_parts_and_an_epilogue(always):
     check(lively(Parts(), torch.randn(2, 3, 13, 18)), (3, 13, 18), threads=2)
 
 
-@pytest.mark.skipif(
-    not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-gcc")), reason="needs Arm tools"
-)
+@needs_arm_tools
 def test_on_arm(always):
     model = nn.Sequential(Parts(), nn.Conv2d(24, 96, 3), nn.ReLU(), nn.Conv2d(96, 64, 3, padding=1))
     check(lively(model, torch.randn(2, 3, 13, 18)), (3, 13, 18), 3, run_on_arm, target="arm64", threads=2)

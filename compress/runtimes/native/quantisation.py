@@ -11,7 +11,6 @@ The steps fold into the weights, which are then rounded with one scale for each 
 The second sum is a constant, and joins the bias.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,7 +19,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from compress.card import card_of
-from compress.graph.ops import Op
+from compress.graph.ops import Op, convolutions_of
 from compress.graph.trace import trace
 from compress.runtimes.native.lowering.decompositions import Decompositions
 from compress.runtimes.native.node import Node, Users, ordered, users_of
@@ -44,15 +43,6 @@ def _floats(values: ArrayLike) -> np.ndarray:
     return np.asarray(values, np.float32)
 
 
-def _image_readers(op: Op, colours: np.ndarray) -> Iterator[tuple[Op, np.ndarray]]:
-    """The convolutions that read these colours as they are, and which of them each does."""
-    for user in op.users:
-        if user.kind == "conv":
-            yield user, colours
-        elif user.kind in ("pad", "select"):
-            yield from _image_readers(user, colours[list(user.attrs["index"])] if user.kind == "select" else colours)
-
-
 def calibrate(model: nn.Module, images: Tensor) -> dict[int, Statistics]:
     """What each layer reads, by the number of its operator. One image at a time, to spare memory."""
     seen: dict[int, Statistics] = {}
@@ -70,7 +60,7 @@ def calibrate(model: nn.Module, images: Tensor) -> dict[int, Statistics]:
     if card.source and card.preprocess and card.preprocess.channels == images.shape[1]:
         mean, deviation = _floats(card.preprocess.mean), _floats(card.preprocess.std)
         black, white = -mean / deviation, (1 - mean) / deviation  # which a new image may have, if none of these does
-        for op, colours in _image_readers(graph.ops[0], np.arange(len(mean))):
+        for op, colours in convolutions_of(graph.ops[0]):
             old = seen[op.number]
             low, high = np.minimum(old.low, black[colours]), np.maximum(old.high, white[colours])
             seen[op.number] = Statistics(low, high, old.mean)
