@@ -75,9 +75,9 @@ class Task(ABC):
 
     @abstractmethod
     def batch(
-        self, indices: Tensor, recipe: Any, epoch: float, generator: Generator, device: torch.device
+        self, indices: Tensor, recipe: Any, epoch: int, generator: Generator, device: torch.device
     ) -> tuple[Tensor, Any]:
-        """Augmented inputs and their targets. `epoch` counts the part of this one that is done too."""
+        """Augmented inputs and their targets."""
 
     @abstractmethod
     def loss(self, model: nn.Module, inputs: Tensor, targets: Any, recipe: Any, teacher: Any) -> Tensor:

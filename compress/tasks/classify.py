@@ -73,7 +73,7 @@ class Classify(Task):
         self.labels = torch.tensor([numbers.get(sample.label, -1) for sample in samples])
 
     def batch(
-        self, indices: Tensor, recipe: Recipe, epoch: float, generator: Generator, device: torch.device
+        self, indices: Tensor, recipe: Recipe, epoch: int, generator: Generator, device: torch.device
     ) -> tuple[Tensor, Tensor]:
         return self.shifted(indices, recipe, generator, device), self.labels[indices].to(device)
 

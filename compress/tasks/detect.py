@@ -45,7 +45,7 @@ class DetectRecipe(Recipe):
     balance: Share = 0.0  # a window's object is chosen in inverse proportion to its class's count, to this power
     foreground_cells: PositiveFloat | None = None  # the most that the mean object counts for in the foreground loss
     boxes_per_batch: PositiveInt | None = None  # crowded images go in smaller batches, of about this many boxes
-    short_finish: bool = False  # whole frames get just their share of the steps, and crowded ones a thinner batch
+    short_finish: bool = False  # the whole frames that follow the windows go in thinner batches, if crowded
     box_prior: bool = False  # an untrained head starts at the median box
 
     def implied_by(self, changes: dict[str, Any]) -> dict[str, Any]:
@@ -166,9 +166,9 @@ class Detect(Task):
         return Views(size, centre, scale)
 
     def batch(
-        self, indices: Tensor, recipe: DetectRecipe, epoch: float, generator: Generator, device: torch.device
+        self, indices: Tensor, recipe: DetectRecipe, epoch: int, generator: Generator, device: torch.device
     ) -> tuple[Tensor, centres.Targets]:
-        window_epochs = recipe.windows * recipe.epochs if recipe.short_finish else int(recipe.windows * recipe.epochs)
+        window_epochs = int(recipe.windows * recipe.epochs)  # less than an epoch is too little to adapt to whole frames
         size = self.window if epoch < window_epochs else self.pixels.preprocess.size
         if recipe.short_finish and 0 < window_epochs <= epoch:
             indices = indices[: max(2, math.ceil(len(indices) * self._share_in_a_window()))]

@@ -111,7 +111,7 @@ class Imitate(Task):
         """It has none."""
 
     def batch(
-        self, indices: Tensor, recipe: Recipe, epoch: float, generator: Generator, device: torch.device
+        self, indices: Tensor, recipe: Recipe, epoch: int, generator: Generator, device: torch.device
     ) -> tuple[Tensor, None]:
         return self.shifted(indices, recipe, generator, device), None
 

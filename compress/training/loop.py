@@ -96,11 +96,7 @@ class Trainer:
         order = torch.Generator().manual_seed(_seed(self.seed, epoch))
         batches = _batches(len(self.task), self.task.batch_size(self.recipe), order)
         generator = torch.Generator().manual_seed(_seed(self.seed, epoch, cluster.rank(), 1))
-        count = len(batches)
-        return count, (
-            self.task.batch(indices, self.recipe, epoch + step / count, generator, self.device)
-            for step, indices in enumerate(batches)
-        )
+        return len(batches), (self.task.batch(each, self.recipe, epoch, generator, self.device) for each in batches)
 
     def _loss(self, inputs: Tensor, targets: Any) -> Tensor:
         mixed = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)

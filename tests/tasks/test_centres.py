@@ -72,7 +72,7 @@ def test_boxes_come_back_in_the_original_pixels():
 
 def test_targets_follow_the_augmented_image_and_training_ends_on_whole_frames():
     task, recipe = bright_box((160, 320)), recipe_for("detect", epochs=2, zoom=(0.8, 1.2))
-    for epoch, size in (1.7, (8, 3, 128, 128)), (1.8, (8, 3, 160, 320)):
+    for epoch, size in (0, (8, 3, 128, 128)), (1, (8, 3, 160, 320)):
         images, targets = task.batch(torch.zeros(8, dtype=int), recipe, epoch, torch.Generator(), torch.device("cpu"))
         assert images.shape == size and len(targets.image)
         for image, centre in zip(targets.image, 4 * (targets.cell + targets.offset), strict=True):
